@@ -11,7 +11,7 @@ import psutil
 import turnmill
 from benchmarks.rig import Rig
 from tests.servers import until
-from turnmill.agents.importing import load_agent
+from turnmill.agents.importer import load_agent
 from turnmill.simulator import Simulator, Turn, call
 
 AGENT = '''

@@ -45,7 +45,7 @@ def fill(total: int) -> None:
         os.environ.update(simulator.env)
         agent = turnmill.Agent(name="notes", tools=[files()])
         batch = turnmill.run(agent, [f"Row {n}" for n in range(1, SEED + 1)], name="big")
-    database, copies = batch.site.database, total // SEED
+    database, copies = batch.deployment.database, total // SEED
 
     def moved(column: str) -> str:
         return f"'{batch.id}-' || (CAST(substr({column}, {len(str(batch.id)) + 2}) AS INTEGER) + n)"

@@ -17,10 +17,10 @@ import numpy as np
 import psutil
 
 from tests.servers import Postgres
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
 from turnmill.ledger import memories
 from turnmill.memory import MemoryStore
-from turnmill.memory.embedding import DEFAULT_EMBEDDER, Embedder
+from turnmill.memory.embedders import DEFAULT_EMBEDDER, Embedder
 
 FACTS = {
     "Refunds reach the customer's bank within five working days.": "When do I get my money back?",
@@ -63,11 +63,11 @@ def cpu_seconds(server):
 
 
 def measure(label, url, texts, vectors, server=None):
-    site = Site(url)
+    deployment = Deployment(url)
     for start in range(0, len(texts), 1000):
         some = texts[start : start + 1000], vectors[start : start + 1000]
-        site.database.write(memories.add, "default", DEFAULT_EMBEDDER, "", *some)
-    store = MemoryStore(site=site)
+        deployment.database.write(memories.add, "default", DEFAULT_EMBEDDER, "", *some)
+    store = MemoryStore(deployment=deployment)
     assert store.namespaces()[0].pgvector == bool(server)
 
     def search(question):

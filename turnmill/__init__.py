@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from turnmill.api.asynchronous import run_async as run_async
     from turnmill.api.asynchronous import submit_async as submit_async
     from turnmill.api.batch import Batch as Batch
-    from turnmill.api.estimating import estimate as estimate
-    from turnmill.api.running import find as find
-    from turnmill.api.running import list_batches as list_batches
-    from turnmill.api.running import run as run
-    from turnmill.api.running import submit as submit
+    from turnmill.api.entry import find as find
+    from turnmill.api.entry import list_batches as list_batches
+    from turnmill.api.entry import run as run
+    from turnmill.api.entry import submit as submit
+    from turnmill.api.estimates import estimate as estimate
     from turnmill.errors import TurnmillError as TurnmillError
     from turnmill.media import Media as Media
     from turnmill.memory import Memory as Memory
@@ -43,8 +43,8 @@ _MODULES = {
     "agents.teams.supervisor": "Supervisor",
     "api.asynchronous": "AsyncBatch run_async submit_async",
     "api.batch": "Batch",
-    "api.estimating": "estimate",
-    "api.running": "find list_batches run submit",
+    "api.estimates": "estimate",
+    "api.entry": "find list_batches run submit",
     "errors": "TurnmillError",
     "media": "Media",
     "memory": "Memory MemoryStore",

@@ -12,8 +12,8 @@ from benchmarks.width import subject
 from benchmarks.width.servers import WEB
 from benchmarks.width.timing import Stopwatch, grows
 from turnmill import Agent, cli
-from turnmill.api.running import enter
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
+from turnmill.api.entry import enter
 from turnmill.rows import write_lines
 from turnmill.tools import Tool
 
@@ -35,8 +35,8 @@ def write_prompts(prompts: Iterable[str]) -> None:
 
 def record(count: int, name: str = "b") -> None:
     """A batch that nothing works on."""
-    rows, site = [f"Row {n}" for n in range(count)], Site.from_environment()
-    enter(site, subject.agent, rows, {"name": name}, lambda question: None)
+    rows, deployment = [f"Row {n}" for n in range(count)], Deployment.from_environment()
+    enter(deployment, subject.agent, rows, {"name": name}, lambda question: None)
 
 
 def _run_and_read(timed: Stopwatch, prompts: list[str]) -> None:

@@ -10,22 +10,22 @@ import turnmill
 from benchmarks.width.commands import evaluate, record
 from benchmarks.width.subject import agent, succeed
 from benchmarks.width.timing import Stopwatch, grows
-from turnmill.api import rating
-from turnmill.api.hosting import Host
-from turnmill.api.settings import Site
+from turnmill.api import ratings
+from turnmill.api.deployment import Deployment
+from turnmill.api.host import Host
 from turnmill.evaluation import find_report
-from turnmill.monitoring.console.access import Access
-from turnmill.monitoring.console.application import build
-from turnmill.monitoring.console.downloads import Format
+from turnmill.server.access import Access
+from turnmill.server.application import build
+from turnmill.server.downloads import Format
 
 API, PAGE = "/api/batches/b", "/batches/b"
-SCORES = dict.fromkeys(rating.CRITERIA, 5)
+SCORES = dict.fromkeys(ratings.CRITERIA, 5)
 
 
 class Visitor:
     def __init__(self, timed: Stopwatch) -> None:
         self._token = token = secrets.token_hex()
-        app = build(Host(Site.from_environment(), [agent]), Access(token))
+        app = build(Host(Deployment.from_environment(), [agent]), Access(token))
         headers = {"Authorization": f"Bearer {token}"}
         self._client = TestClient(app, headers=headers, follow_redirects=False)
         self._timed = Stopwatch()
@@ -61,7 +61,7 @@ class Visitor:
 def served_rows(timed: Stopwatch, size: int) -> None:
     batch = succeed(agent, [f"Row {n}" for n in range(size)])
     for row in range(1, size + 1):
-        rating.rate(batch, row, "api", rating.Rating(**SCORES))
+        ratings.rate(batch, row, "api", ratings.Rating(**SCORES))
     visitor = Visitor(timed)
     visitor.get(API, PAGE, "/metrics", f"{PAGE}/go?row=1")
     visitor.get(*(f"{API}/{end}" for end in ("timeline", "rows", "rows/1/case.jsonl")))

@@ -7,7 +7,7 @@ import pytest
 import turnmill
 from turnmill import Agent, Model, tool
 from turnmill.agents.definition import Definition
-from turnmill.agents.summarising import INSTRUCTIONS
+from turnmill.agents.summariser import INSTRUCTIONS
 from turnmill.simulator import Fault, call
 
 WINDOW = 4000

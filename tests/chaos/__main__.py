@@ -16,7 +16,7 @@ from tests.chaos.judge import Judge, tool_calls
 from tests.chaos.model import Model
 from tests.proxy import Proxy
 from tests.servers import Postgres, Redis
-from turnmill.agents.importing import load_agent
+from turnmill.agents.importer import load_agent
 from turnmill.errors import ServerError
 from turnmill.simulator import Simulator
 

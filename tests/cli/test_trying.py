@@ -5,13 +5,13 @@ from pathlib import Path
 
 import turnmill
 from tests.servers import free_port
-from turnmill.api.settings import Site
-from turnmill.demo import staging
+from turnmill.api.deployment import Deployment
+from turnmill.demo import batch as demo_batch
 from turnmill.simulator import call
 
 
 def test_the_demo_needs_nothing_and_ignores_the_users_settings(stage, monkeypatch):
-    monkeypatch.setattr(staging, "_LATENCY", (0, 0))
+    monkeypatch.setattr(demo_batch, "_LATENCY", (0, 0))
     real = stage.simulate("The user's own provider.")
     nowhere = f"127.0.0.1:{free_port()}"
     stage.write(".env", f"TURNMILL_BROKER_URL=redis://{nowhere}")
@@ -22,7 +22,7 @@ def test_the_demo_needs_nothing_and_ignores_the_users_settings(stage, monkeypatc
     assert printed.endswith("Next: TURNMILL_DATABASE_URL= turnmill show 1 --batch turnmill-demo\n")
     assert real.stats.calls == 0
 
-    [batch] = turnmill.list_batches(Site.local())
+    [batch] = turnmill.list_batches(Deployment.local())
     figures = [result.output["figure"] for result in batch.results()]
     assert figures[0] == round(120 * 47.15 / 0.92, 2)
     assert figures.count(None) == batch.status().tool_errors == 3

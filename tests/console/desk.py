@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from tests.servers import until
 from turnmill import Agent, tool
-from turnmill.api.hosting import Host
-from turnmill.api.settings import Site
-from turnmill.monitoring.console.access import Access
-from turnmill.monitoring.console.server import Server
+from turnmill.api.deployment import Deployment
+from turnmill.api.host import Host
+from turnmill.server.access import Access
+from turnmill.server.listener import Server
 from turnmill.simulator import Turn, call
 from turnmill.tools import files
 
@@ -88,7 +88,7 @@ def secret(visitor, path="/"):
 
 @contextmanager
 def serving(*agents, hosts=()):
-    host = Host(Site.from_environment(), agents)
+    host = Host(Deployment.from_environment(), agents)
     server = Server(host, Access(TOKEN, hosts), "127.0.0.1", 0)
     thread = threading.Thread(target=server.run)
     thread.start()
@@ -97,4 +97,4 @@ def serving(*agents, hosts=()):
     finally:
         server.stop()
         thread.join()
-        host.site.database.close()
+        host.deployment.database.close()

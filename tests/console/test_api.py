@@ -12,7 +12,7 @@ import pytest
 import turnmill
 from tests.console import desk
 from tests.servers import until
-from turnmill.api import browsing, hosting
+from turnmill.api import host, pages
 from turnmill.simulator import Hold, Turn
 
 GOOD = {"correctness": 5, "helpfulness": 4, "safety": 5}
@@ -32,7 +32,7 @@ def lines(response):
 
 
 def test_a_batch_is_submitted_browsed_decided_and_deleted(ledger, console, monkeypatch):
-    monkeypatch.setattr(browsing, "_REACHES", (2, 3))
+    monkeypatch.setattr(pages, "_REACHES", (2, 3))
     prompts = ["say a", "refuse", "ramble on", "say b", "refund A1"] * 2 + ["say \0\ud800"]
     body = json.dumps({"agent": "desk", "rows": prompts, "name": "inbox", "budget": 50})
     made = console.api.post(
@@ -135,7 +135,7 @@ def test_with_a_fleet_the_server_needs_no_key_and_leaves_the_work_to_it(stage):
 
 
 def test_batches_past_the_limit_wait_their_turn(console, provider, monkeypatch):
-    monkeypatch.setattr(hosting, "AT_ONCE", 1)
+    monkeypatch.setattr(host, "AT_ONCE", 1)
     hold = Hold()
     provider.script = Turn("Done.", hold=hold)
     first, second = console.submit(["a"]), console.submit(["b"])

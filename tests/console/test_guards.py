@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.console.desk import TOKEN, secret
-from turnmill.monitoring.console import batch_pages, evaluation_pages, login, review_pages
-from turnmill.monitoring.console.bodies import MAX_SUBMISSION_BYTES, Nesting
+from turnmill.server import batch_pages, evaluation_pages, login, review_pages
+from turnmill.server.bodies import MAX_SUBMISSION_BYTES, Nesting
 
 PAGES = [
     (method, re.sub(r"\{\w+\}", "1", route.path))

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 import turnmill
 from tests.servers import until
 from turnmill import Agent, Model, Price, tool
-from turnmill.api import running
+from turnmill.api import entry
 from turnmill.errors import InputError
 from turnmill.ledger import allowances
 from turnmill.ledger.allowances import share
 from turnmill.ledger.tallies import Tally
-from turnmill.orchestrator.window import affordable
+from turnmill.orchestrator.budget.window import affordable
 from turnmill.simulator import Fault, Hold, Turn, call
 from turnmill.tools import ServerTool
 
@@ -37,7 +37,10 @@ ROWS = [f"row {number}" for number in range(200)]
 
 
 def unspent_allowances(batch):
-    status, unclaimed = batch.status(), batch.site.database.read(allowances.unclaimed, batch.id)
+    status, unclaimed = (
+        batch.status(),
+        batch.deployment.database.read(allowances.unclaimed, batch.id),
+    )
     return round(
         status.budget_usd - status.cost_usd - status.possibly_lost_usd - unclaimed / 1e9, 8
     )
@@ -166,7 +169,7 @@ def test_a_corrected_price_reaches_a_worker_that_is_already_running(stage):
     stage.simulate([Turn("done", output_tokens=1000, hold=hold)])
     working = turnmill.submit(priced(1), ROWS[:40], concurrency=1)
     hold.wait_for(1)
-    running.enter(working.site, priced(100), ROWS[:40], {}, print)
+    entry.enter(working.deployment, priced(100), ROWS[:40], {}, print)
     hold.release()
     working.wait()
     assert (working.result(1).cost_usd, working.result(40).cost_usd) == (0.001, 0.1)

@@ -105,8 +105,8 @@ def test_a_lost_wave_is_found_though_another_worker_has_taken_over(stage):
     provider = stage.simulate(["done"], lose_batch_replies=1, batch_duration=1e6)
     batch = turnmill.submit(Agent(name="a"), ROWS, economy=True)
     until(lambda: provider.stats.batches)
-    database = batch.site.database
-    (creator,) = database.read(leases.roll_call, database)
+    database = batch.deployment.database
+    (creator,) = database.read(leases.list_workers, database)
     newcomer = leases.Lease(database)
     newcomer.release()
     newcomer.id = "0"  # The lowest lease leads.
@@ -146,7 +146,7 @@ def test_cancelling_stops_the_wave_at_the_provider(stage):
     provider = stage.simulate(["done"], batch_duration=1e6)
     batch = turnmill.submit(Agent(name="a"), ROWS, economy=True)
     until(lambda: provider.stats.batches)
-    until(lambda: batch.site.database.read(waves.remote_ids) - {None})
+    until(lambda: batch.deployment.database.read(waves.remote_ids) - {None})
     batch.cancel()
     status = batch.wait()
     assert (status.rows["cancelled"], status.reserved_usd) == (40, 0)
@@ -158,7 +158,7 @@ def test_cancelling_stops_the_wave_at_the_provider(stage):
 def test_starting_afresh_stops_the_old_batchs_wave(stage):
     provider = stage.simulate(["done"], batch_duration=1e6)
     old = turnmill.submit(Agent(name="a"), ROWS, economy=True)
-    until(lambda: old.site.database.read(waves.remote_ids) - {None})
+    until(lambda: old.deployment.database.read(waves.remote_ids) - {None})
     assert turnmill.run(Agent(name="a"), ROWS, new=True).status().rows["succeeded"] == 40
     assert (old.wait().state, provider.stats.batches) == ("cancelled", 1)
     (wave,) = anthropic.Anthropic().messages.batches.list()

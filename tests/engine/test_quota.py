@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 import turnmill
 from tests.servers import until
 from turnmill import Agent, tool
+from turnmill.orchestrator.budget.window import fair_shares
 from turnmill.orchestrator.quota import schedule
-from turnmill.orchestrator.quota.crowd import Averages
-from turnmill.orchestrator.quota.fleet import Quota, Report
+from turnmill.orchestrator.quota.concurrency import Averages
+from turnmill.orchestrator.quota.fleet import Quota, QuotaReport
 from turnmill.orchestrator.quota.schedule import Need
 from turnmill.orchestrator.quota.waiters import Waiters
-from turnmill.orchestrator.window import fair_shares
 from turnmill.providers import Bucket
 from turnmill.simulator import Fault, Limits, Turn, call
 
@@ -146,15 +146,17 @@ def test_one_call_warms_the_cache_for_all_the_others(stage):
 
 def heard(limits):
     quota = Quota("model")
-    quota.learn(100, "first", 0, Report(Averages(1, 1, 10, 10, 10), readings=limits, read_at=100))
+    quota.learn(
+        100, "first", 0, QuotaReport(Averages(1, 1, 10, 10, 10), readings=limits, read_at=100)
+    )
     return quota
 
 
 def test_one_refusal_makes_every_worker_wait():
     quota = heard({})
-    quota.learn(101, "first", 1, Report(Averages(), blocked_until=104))
+    quota.learn(101, "first", 1, QuotaReport(Averages(), blocked_until=104))
     for now, delays in (102, [None]), (104.5, [0]):
-        quota.learn(now, "second", 0, Report(Averages()))
+        quota.learn(now, "second", 0, QuotaReport(Averages()))
         assert schedule.grant(quota, now, "second", [Need(1, 1)], Need(1, 1), 0).delays == delays
 
 
@@ -167,7 +169,7 @@ def test_a_reading_from_before_a_burst_does_not_allow_another():
         return sum(delay is not None for delay in delays)
 
     first = started_at(100)
-    quota.learn(100.5, "first", first, Report(Averages(), readings=full, read_at=100.5))
+    quota.learn(100.5, "first", first, QuotaReport(Averages(), readings=full, read_at=100.5))
     # All of them may arrive together, within what the bucket holds and gains meanwhile.
     assert 100 <= first + started_at(100.5) <= 100 + 50 * schedule.HORIZON
 
@@ -185,7 +187,7 @@ def test_workers_together_never_overdraw_a_bucket(seed, workers):
     for tick in range(60):
         now, worker = 100 + tick / 20, str(dice.randrange(workers))
         needs = [Need(dice.randint(1, 1000), 0) for _ in range(dice.randrange(6))]
-        quota.learn(now, worker, 0, Report(Averages()))
+        quota.learn(now, worker, 0, QuotaReport(Averages()))
         delays = schedule.grant(quota, now, worker, needs, Need(0, 0), 0).delays
         starts += [(now + d, n.input) for n, d in zip(needs, delays, strict=True) if d is not None]
     level = 2000

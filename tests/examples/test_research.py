@@ -6,7 +6,7 @@ import pytest
 from aiohttp.test_utils import TestServer
 
 import turnmill
-from turnmill.agents.importing import load_agent
+from turnmill.agents.importer import load_agent
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from aiosmtpd.controller import Controller
 import turnmill
 from tests.servers import free_port
 from tests.tools.test_mail import Mailbox
-from turnmill.agents.importing import load_agent
+from turnmill.agents.importer import load_agent
 
 
 def test_each_step_waits_for_approval_and_a_rejection_stops_its_row(stage, example, request):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 from sqlalchemy import select
 
 from tests.ledger.seeds import new_batch, new_lease
-from turnmill.ledger import batches, control, holds, ids, leases, retrying, schedule, tables
+from turnmill.ledger import batches, control, holds, ids, leases, retries, schedule, tables
 from turnmill.ledger.session import perform
 from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import within
@@ -147,12 +147,12 @@ class Ledger(RuleBasedStateMachine):
         assert self.group(self.leases[0], self.committed[-1:]) == [False]
 
     @rule(worker=st.integers(0, 1), taken_over=st.booleans())
-    def bury(self, worker, taken_over):
+    def expire_lease(self, worker, taken_over):
         self.claim(worker, 0)
         lease = self.leases[worker]
-        assert not self.database.write(leases.bury, lease, only_if_expired=True)
-        assert self.database.write(leases.bury, lease)
-        assert not self.database.write(leases.bury, lease)
+        assert not self.database.write(leases.expire_lease, lease, only_if_expired=True)
+        assert self.database.write(leases.expire_lease, lease)
+        assert not self.database.write(leases.expire_lease, lease)
         assert not any(self.group(lease, [Take(id, lease) for id in self.steps]))
         self.buried.add(lease)
         self.leases[worker] = new_lease(self.database)
@@ -186,10 +186,10 @@ class Ledger(RuleBasedStateMachine):
     @precondition(lambda self: self.tally.ended or self.state != "active")
     @rule(tool_errors=st.booleans(), repeat=st.booleans())
     def retry(self, tool_errors, repeat):
-        report, before = retrying.Retried(), self.records
-        self.database.write(retrying.revive, self.batch, True)
-        if roots := self.database.read(retrying.candidates, self.batch, (), tool_errors):
-            self.database.write(retrying.retry, roots, report, tool_errors, repeat)
+        report, before = retries.Retried(), self.records
+        self.database.write(retries.revive, self.batch, True)
+        if roots := self.database.read(retries.candidates, self.batch, (), tool_errors):
+            self.database.write(retries.retry, roots, report, tool_errors, repeat)
         self.look()
         aside = [record for record in before if record not in self.records]
         assert repeat or not any(record.effect for record in aside)
@@ -239,7 +239,7 @@ class Ledger(RuleBasedStateMachine):
 
     def teardown(self):
         for lease in self.leases:
-            self.database.write(leases.bury, lease)
+            self.database.write(leases.expire_lease, lease)
         control.remove(self.database, self.batch)
         with self.database.reading() as tx:
             left = [t.name for t in tables.metadata.sorted_tables if tx.all(select(t).limit(1))]
@@ -256,5 +256,10 @@ def test_no_order_of_transitions_loses_a_run_or_miscounts(database):
         phases=[Phase.generate],
         suppress_health_check=HealthCheck,
     )
-    run_state_machine_as_test(lambda: Ledger(database, seen), settings=limits)
-    assert all(seen[case] for case in [("late", True), ("late", False), "decided", "retried"])
+    cases = [("late", True), ("late", False), "decided", "retried"]
+    # What a seed generates shifts with the source, so seeds are added until every case has come up.
+    for number in range(10):
+        run_state_machine_as_test(seed(number)(lambda: Ledger(database, seen)), settings=limits)
+        if all(seen[case] for case in cases):
+            break
+    assert all(seen[case] for case in cases)

@@ -9,7 +9,7 @@ import pytest
 from turnmill import MemoryStore, Model
 from turnmill.errors import InputError, ServerError
 from turnmill.memory.documents import CHUNK_CHARACTERS
-from turnmill.memory.embedding import DEFAULT_EMBEDDER, Embedder
+from turnmill.memory.embedders import DEFAULT_EMBEDDER, Embedder
 
 FACTS = [
     "Refunds reach the customer's bank within five working days.",

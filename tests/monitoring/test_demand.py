@@ -6,9 +6,9 @@ from turnmill.ledger.reports import StepGroup
 from turnmill.monitoring.demand import startable
 
 
-def steps(count, doing, lane=""):
+def steps(count, doing, tool_queue=""):
     state, reason = (doing, None) if doing in ("ready", "running") else ("waiting", doing)
-    return StepGroup(state, reason, "infer", lane, count, 0, 0, 0)
+    return StepGroup(state, reason, "infer", tool_queue, count, 0, 0, 0)
 
 
 @pytest.mark.parametrize(

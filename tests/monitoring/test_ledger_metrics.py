@@ -3,7 +3,7 @@ import pytest
 import turnmill
 from tests.monitoring.scraping import Page
 from turnmill import Agent, tool
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
 from turnmill.monitoring import ledger_metrics
 from turnmill.simulator import Fault, call
 
@@ -11,7 +11,7 @@ AGENT = "from turnmill import Agent\nagent = Agent(name='echo')"
 
 
 def scrape():
-    return Page(ledger_metrics.render(Site.from_environment()).decode())
+    return Page(ledger_metrics.render(Deployment.from_environment()).decode())
 
 
 def test_a_scrape_creates_no_ledger(stage):

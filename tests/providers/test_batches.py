@@ -51,7 +51,7 @@ async def test_each_request_has_its_own_outcome_at_half_price(sim, chat, batches
     reply = chat.wire.parse(results["good"].raw)
     assert reply.text == long
     assert (results["bad"].kind, results["bad"].maybe_billed) == ("row", False)
-    assert (results["busy"].kind, results["busy"].maybe_billed) == ("passing", False)
+    assert (results["busy"].kind, results["busy"].maybe_billed) == ("transient", False)
     assert results["late"] == "expired"
     cost = tariff(chat.setup.model).cost(reply.usage, economy=True)
     assert cost / 1e9 == pytest.approx(sim.stats.bill)

@@ -9,7 +9,7 @@ from turnmill.simulator import Fault, Hold, Limits, Turn, call
 
 KINDS = {
     "throttled": [Fault.throttled(), Fault.ramp_limit(), Fault(429, "Busy.")],
-    "passing": [
+    "transient": [
         *map(Fault.server_error, (408, 409, 500, 502, 503)),
         Fault.overloaded(),
         Fault(400, headers={"x-should-retry": "true"}),
@@ -65,7 +65,7 @@ async def test_only_an_overload_asks_for_fewer_calls(sim, connect):
 async def test_half_a_reply_is_a_passing_error_that_may_have_been_billed(sim, chat, step):
     sim.script = step
     error = await chat.failure()
-    assert (error.kind, error.maybe_billed) == ("passing", True)
+    assert (error.kind, error.maybe_billed) == ("transient", True)
     sim.script = "Done."
     assert (await chat.say()).text == "Done."
 
@@ -74,13 +74,13 @@ async def test_half_a_reply_is_a_passing_error_that_may_have_been_billed(sim, ch
 async def test_an_unknown_stop_reason_is_a_cut_reply(sim, chat):
     sim.script = Turn("Half", stop_reason="a_later_reason")
     error = await chat.failure()
-    assert (error.kind, error.maybe_billed) == ("passing", True)
+    assert (error.kind, error.maybe_billed) == ("transient", True)
 
 
 async def test_an_error_inside_a_stream_keeps_its_message(sim, connect):
     sim.script = Fault.stream_error()
     error = await connect(stream=True).failure()
-    assert (error.kind, error.maybe_billed) == ("passing", True)
+    assert (error.kind, error.maybe_billed) == ("transient", True)
     assert "overloaded" in str(error).lower()
 
 
@@ -90,7 +90,7 @@ async def test_the_deadline_covers_the_whole_call_and_frees_its_connection(sim, 
     # A stream's first bytes come at half time, so no single wait reaches the deadline.
     sim.script = Turn("Slow.", latency=0.7)
     error = await chat.failure()
-    assert (error.kind, error.maybe_billed, error.overloaded) == ("passing", True, True)
+    assert (error.kind, error.maybe_billed, error.overloaded) == ("transient", True, True)
     assert "0.4 s" in str(error)
     sim.script = "Done."
     assert (await chat.say()).text == "Done."
@@ -101,7 +101,7 @@ async def test_a_refused_connection_was_not_billed(connect):
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         error = await connect({"base_url": url}).failure()
-    assert (error.kind, error.maybe_billed) == ("passing", False)
+    assert (error.kind, error.maybe_billed) == ("transient", False)
     assert f"Cannot connect to {url}" in str(error)
 
 

@@ -9,14 +9,14 @@ from typing import Literal
 from turnmill import codec
 from turnmill.agents.checks import Guardrail
 from turnmill.agents.conversation import BYTES_PER_TOKEN
-from turnmill.agents.guarding import Guards
+from turnmill.agents.guards import Guards
 from turnmill.agents.loop import agent_loop
 from turnmill.agents.member import SUMMARISER, AnyAgent, OutputT
 from turnmill.agents.moves import Call, Delegate, Opening, Program, Run
 from turnmill.agents.opening import RECALL, LongTermMemory, read_history
 from turnmill.agents.output import Output
 from turnmill.agents.prompts import Prompt, PromptSource
-from turnmill.agents.summarising import Summariser
+from turnmill.agents.summariser import Summariser
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.providers import DEFAULT_MODEL, Model, Setup, ToolCall, ToolSpec, context_window

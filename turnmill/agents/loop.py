@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from turnmill.agents import acting, endings
+from turnmill.agents import endings, tool_calls
 from turnmill.agents.conversation import Conversation
 from turnmill.agents.moves import Ask, Asked, Done, Finish, Moves, Program, Run
 from turnmill.agents.opening import begin
 from turnmill.agents.output import InvalidAnswer
-from turnmill.agents.summarising import is_due, summarise
+from turnmill.agents.summariser import is_due, summarise
 from turnmill.providers import ToolCall
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ def _use_tools(
 ) -> Moves[list[Done]]:
     calls, guards = [agent.call_for(each) for each in wanted], agent.guards
     if guards.at["call"]:
-        yield from acting.screen_calls(agent, guards, calls)
-    results = yield from acting.perform(agent, agent.dispatch(run, calls), talk.doubts)
+        yield from tool_calls.screen_calls(agent, guards, calls)
+    results = yield from tool_calls.perform(agent, agent.dispatch(run, calls), talk.doubts)
     if guards.at["result"]:
-        yield from acting.screen_results(guards, calls, results)
+        yield from tool_calls.screen_results(guards, calls, results)
     return results

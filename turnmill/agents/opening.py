@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import convert, structs
 
 from turnmill import codec
-from turnmill.agents import acting
+from turnmill.agents import tool_calls
 from turnmill.agents.conversation import Carried, Conversation, shown
-from turnmill.agents.guarding import Subject
+from turnmill.agents.guards import Subject
 from turnmill.agents.moves import Call, Failed, Moves, Run
 from turnmill.agents.prompts import BadRow, as_text
 from turnmill.codec import Json
@@ -56,7 +56,7 @@ def _with_notes(agent: "Agent[Any]", task: str) -> Moves[str]:
         raise Failed("memory", results[0].text, [results[0].place])
     if results[0].text:
         # Whatever was stored may have come from a stranger, as a tool's result may.
-        yield from acting.screen_results(agent.guards, [call], results)
+        yield from tool_calls.screen_results(agent.guards, [call], results)
     if not results[0].ok or not results[0].text:
         return task
     return f"{task}\n\n{_RECALLED}\n{shown(results[0], agent.tool_output_limit)}"

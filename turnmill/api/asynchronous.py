@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
 
 from turnmill.agents.member import AnyAgent, OutputT
-from turnmill.api import running
+from turnmill.api import entry
 from turnmill.api.batch import Batch
-from turnmill.api.running import RunOptions
+from turnmill.api.entry import RunOptions
 from turnmill.api.status import BatchStatus
 from turnmill.api.submission import Source
 from turnmill.rows import Result, Status
@@ -98,7 +98,7 @@ async def submit_async(
     agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
 ) -> AsyncBatch[OutputT]:
     submitting = asyncio.create_task(
-        asyncio.to_thread(lambda: running.submit(agent, rows, **options))
+        asyncio.to_thread(lambda: entry.submit(agent, rows, **options))
     )
     try:
         return AsyncBatch(await asyncio.shield(submitting))

@@ -9,14 +9,14 @@ from turnmill.api import approvals, economy
 from turnmill.api.approvals import HeldCall
 from turnmill.api.background import Background
 from turnmill.api.budgets import check_budget
-from turnmill.api.collecting import Products
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
+from turnmill.api.products import Products
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.errors import ServerError
-from turnmill.ledger import allowances, batches, control, reports, retrying
+from turnmill.ledger import allowances, batches, control, reports, retries
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.holds import Verdict
-from turnmill.ledger.retrying import Retried
+from turnmill.ledger.retries import Retried
 from turnmill.rows import Result
 
 DEFAULT_CONCURRENCY = 500
@@ -35,15 +35,15 @@ class Batch(Products[OutputT]):
 
     def __init__(
         self,
-        site: Site,
+        deployment: Deployment,
         id: int,
         name: str,
         agent: AnyAgent[OutputT] | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> None:
-        super().__init__(site, id, name, agent)
+        super().__init__(deployment, id, name, agent)
         self._background = None
-        if agent and not site.broker_url:
+        if agent and not deployment.broker_url:
             self._background = Background(self._database, id, agent, concurrency)
 
     def __repr__(self) -> str:
@@ -150,11 +150,11 @@ class Batch(Products[OutputT]):
         """
         report, database = Retried(), self._database
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        roots = database.read(retrying.candidates, self.id, kinds, tool_errors)
-        report.rows += database.write(retrying.revive, self.id, not kinds and not tool_errors)
+        roots = database.read(retries.candidates, self.id, kinds, tool_errors)
+        report.rows += database.write(retries.revive, self.id, not kinds and not tool_errors)
         for start in range(0, len(roots), _RETRY_AT_ONCE):
             some = roots[start : start + _RETRY_AT_ONCE]
-            database.write(retrying.retry, some, report, tool_errors, repeat_side_effects)
+            database.write(retries.retry, some, report, tool_errors, repeat_side_effects)
         self.start()
         return report
 

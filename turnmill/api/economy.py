@@ -12,7 +12,7 @@ from turnmill.ledger import batches, waves
 from turnmill.ledger.database import Database
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.waves import Wave
-from turnmill.orchestrator.window import affordable, first_reservation
+from turnmill.orchestrator.budget.window import affordable, first_reservation
 from turnmill.providers import Client, MessageBatches, Model, ProviderError
 
 

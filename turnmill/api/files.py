@@ -8,11 +8,13 @@ from turnmill.tools import PRIVATE
 
 
 def sizes(batch: Batch[Any], row: int) -> dict[str, int]:
-    found = batch.site.database.read(workspaces.sizes, ids.root_run(batch.id, row))
+    found = batch.deployment.database.read(workspaces.sizes, ids.root_run(batch.id, row))
     return {path: found[path] for path in sorted(found) if not path.startswith(PRIVATE)}
 
 
 def content(batch: Batch[Any], row: int, path: str) -> bytes | None:
     if path.startswith(PRIVATE):
         return None
-    return batch.site.database.read(workspaces.fetch, ids.root_run(batch.id, row), [path]).get(path)
+    return batch.deployment.database.read(
+        workspaces.fetch, ids.root_run(batch.id, row), [path]
+    ).get(path)

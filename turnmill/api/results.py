@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from turnmill import codec
 from turnmill.errors import InputError
 from turnmill.ledger import batches, ratings, reports
-from turnmill.ledger.change import Run
+from turnmill.ledger.change import StoredRun
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.money import usd
@@ -54,11 +54,11 @@ def check_row(tx: Transaction, id: int, row: int) -> int:
     return row
 
 
-def _rating(stored: ratings.Rating) -> codec.Json:
+def _rating(stored: ratings.StoredRating) -> codec.Json:
     return {"by": codec.loads(stored.person), **codec.loads(stored.scores)}
 
 
-def _result(number: int, row: bytes, run: Run | None, cancelled: bool) -> Result[Any]:
+def _result(number: int, row: bytes, run: StoredRun | None, cancelled: bool) -> Result[Any]:
     data = codec.loads(row)
     if run is None:
         unstarted: Status = "cancelled" if cancelled else "pending"

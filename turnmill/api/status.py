@@ -9,14 +9,14 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.definition import Definition, misfits
 from turnmill.ledger import batches, leases, quotas, reports, tallies
-from turnmill.ledger.batches import Options, Pause
+from turnmill.ledger.batches import BatchOptions, Pause
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS, Reason
 from turnmill.money import dollars, usd
+from turnmill.orchestrator.budget.window import affordable, has_room, is_stalled
 from turnmill.orchestrator.quota.fleet import Quota
-from turnmill.orchestrator.window import affordable, has_room, is_stalled
 from turnmill.rows import Status
 
 _HELD_BACK = {
@@ -96,9 +96,9 @@ class Progress:
         self.batch = batch = batches.get(tx, id)
         self.tally = tally = tallies.totals(tx, [id])[id]
         self.steps = reports.step_groups(tx, id)
-        self.alive = [worker for worker in leases.roll_call(tx, database) if worker.alive]
+        self.alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.serving = [w for w in self.alive if w.offer.serves(id, batch.queue)]
-        self.options = codec.decode(batch.options, Options)
+        self.options = codec.decode(batch.options, BatchOptions)
         self.left = None if batch.budget is None else batch.budget - tally.cost - tally.lost
         self.running = [group for group in self.steps if group.state == "running"]
         self.held = sum(group.count for group in self.steps if group.reason in HOLDS)
@@ -201,9 +201,13 @@ class Progress:
         if not self.serving:
             yield f"No worker for agent {batch.agent} is running."
             yield from self._misfits()
-        for lane in sorted({group.lane for group in self.steps if group.state == "ready"} - {""}):
-            if not any(w.offer.serves(batch.id, batch.queue, lane) for w in self.alive):
-                yield f"No worker serves the queue {lane}. Start one with --queue {lane}."
+        for tool_queue in sorted(
+            {group.tool_queue for group in self.steps if group.state == "ready"} - {""}
+        ):
+            if not any(w.offer.serves(batch.id, batch.queue, tool_queue) for w in self.alive):
+                yield (
+                    f"No worker serves the queue {tool_queue}. Start one with --queue {tool_queue}."
+                )
         lately = [quota for quota in self.quotas if self._tx.now - quota.held_back_at < 3]
         throttled = [quota for quota in lately if quota.held_back_by in _HELD_BACK]
         for quota in throttled:

@@ -15,10 +15,10 @@ from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.api import economy
 from turnmill.api.budgets import check_budget
-from turnmill.api.loading import Loader
+from turnmill.api.loader import Loader
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import allowances, batches, control, holds, tallies
-from turnmill.ledger.batches import Batch, Options
+from turnmill.ledger.batches import BatchOptions, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Row, Rows, read_rows
@@ -57,7 +57,7 @@ class SubmitOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Question:
+class Confirmation:
     """Something to put to the user. With nobody to ask, a `risky` one is answered with no."""
 
     text: str
@@ -66,14 +66,14 @@ class Question:
 
 @dataclass
 class Submitted:
-    batch: Batch
+    batch: StoredBatch
     continued: bool
     added: int
     notes: list[str] = field(default_factory=list)
 
 
 # Raises to decline.
-Confirm = Callable[[Question], None]
+Confirm = Callable[[Confirmation], None]
 
 
 def record(
@@ -109,7 +109,7 @@ def record(
         continued = old is not None and not options.get("new")
         if old and continued:
             batch, definition = old, _same_definition(database, old, definition)
-            if rehearsal and not codec.decode(old.options, Options).rehearsal:
+            if rehearsal and not codec.decode(old.options, BatchOptions).rehearsal:
                 raise InputError(
                     f"Batch {name} has already been started. See what it costs with "
                     f"`turnmill status {name}`, or estimate another with --name."
@@ -125,12 +125,12 @@ def record(
             total = loader.load(chain([first], rows))
             check_size(total)
             added = total - batch.total
-            how = codec.decode(batch.options, Options)
+            how = codec.decode(batch.options, BatchOptions)
             to_start = total if how.rehearsal else added
             ceiling = batch.budget if budget is None else budget
             if to_start >= LARGE_BATCH and ceiling is None and not rehearsal:
                 text = f"This runs {to_start:,} rows with no --budget, so nothing caps the bill."
-                confirm(Question(text, risky=False))
+                confirm(Confirmation(text, risky=False))
             notes = list(reader.notes)
             if to_start and (how.economy or options.get("economy")):
                 notes.append(economy.forecast(definition, to_start, ceiling))
@@ -174,7 +174,7 @@ def _default_name(agent: str, reader: Rows, first: Row, source: Source) -> str:
     return f"{name}-{hashlib.sha256(codec.dumps(first.data)).hexdigest()[:8]}"
 
 
-def _same_definition(database: Database, batch: Batch, definition: Definition) -> Definition:
+def _same_definition(database: Database, batch: StoredBatch, definition: Definition) -> Definition:
     if batch.state == "cancelled":
         raise InputError(
             f"Batch {batch.name} was cancelled. Take it up again with `turnmill retry "
@@ -189,16 +189,18 @@ def _same_definition(database: Database, batch: Batch, definition: Definition) -
     return frozen.reached_as(definition)
 
 
-def _confirm_repeats(database: Database, old: Batch, confirm: Confirm) -> None:
+def _confirm_repeats(database: Database, old: StoredBatch, confirm: Confirm) -> None:
     if effects := database.read(tallies.side_effects, old.id):
         text = (
             f"Batch {old.name} has made {effects:,} tool calls with side effects, "
             "and starting afresh would repeat them."
         )
-        confirm(Question(text, risky=True))
+        confirm(Confirmation(text, risky=True))
 
 
-def _begin(database: Database, name: str, definition: Definition, agent: AnyAgent[Any]) -> Batch:
+def _begin(
+    database: Database, name: str, definition: Definition, agent: AnyAgent[Any]
+) -> StoredBatch:
     draft = f"~{name}"
     if abandoned := database.read(batches.named, draft):
         control.remove(database, abandoned.id)
@@ -208,7 +210,7 @@ def _begin(database: Database, name: str, definition: Definition, agent: AnyAgen
     )
 
 
-def _retire(tx: Transaction, old: Batch) -> None:
+def _retire(tx: Transaction, old: StoredBatch) -> None:
     """The old batch stops, and keeps its results under another name."""
     if tallies.totals(tx, [old.id])[old.id].ended < old.total:
         control.cancel(tx, old.id)
@@ -228,7 +230,7 @@ def _activate(
         allowances.set_budget(tx, id, budget)
     if priority := options.get("priority"):
         batches.amend(tx, id, priority=priority)
-    how = codec.decode(batch.options, Options)
+    how = codec.decode(batch.options, BatchOptions)
     if how.rehearsal and not rehearsal:
         holds.end_rehearsal(tx, id)
     how.rehearsal, how.revision = rehearsal, zlib.crc32(batches.definition(tx, id) or b"")
@@ -244,7 +246,7 @@ def _activate(
         control.resume(tx, id)
 
 
-def _undo(database: Database, batch: Batch) -> None:
+def _undo(database: Database, batch: StoredBatch) -> None:
     # The last transaction may have been applied though its reply was lost, so look before undoing.
     # What cannot be cleared now is invisible, and the next submit clears it.
     with suppress(TurnmillError):

@@ -29,7 +29,7 @@ class Event(Struct, omit_defaults=True):
     possibly_lost_usd: float = 0
 
 
-class Step(Struct, omit_defaults=True):
+class TranscriptStep(Struct, omit_defaults=True):
     """`status` is a finished step's outcome, or else "ready", "running" or "waiting".
 
     `name` is the model, the tool or the team member. `prompt` is what a child was asked, or what
@@ -50,24 +50,24 @@ class Step(Struct, omit_defaults=True):
     started_at: float | None = None
     seconds: float | None = None
     events: list[Event] = []
-    steps: "list[Step]" = []
+    steps: "list[TranscriptStep]" = []
 
 
 class Transcript(Struct):
     result: Result[Any]
     prompt: str
-    steps: list[Step]
+    steps: list[TranscriptStep]
 
 
 def tell(result: Result[Any], family: Family) -> Transcript:
-    steps: dict[str, Step] = {}
+    steps: dict[str, TranscriptStep] = {}
     for record in family.records:
         step = _finished(record)
         steps[step.id] = step
     steps |= {live.id: _unfinished(live) for live in family.steps if live.kind != "reconcile"}
     for id, event in _events(family):
         if "." in id.rpartition(":")[2]:
-            steps.setdefault(id, Step(id, "infer", "", "failed")).events.append(event)
+            steps.setdefault(id, TranscriptStep(id, "infer", "", "failed")).events.append(event)
     by_run = defaultdict(list)
     for id in sorted(steps, key=ids.place_of):
         by_run[ids.run_of(id)].append(steps[id])
@@ -79,16 +79,16 @@ def tell(result: Result[Any], family: Family) -> Transcript:
     return Transcript(result, codec.decode(family.opening, Opening).text, by_run[root])
 
 
-def walk(steps: Sequence[Step]) -> Iterator[Step]:
+def walk(steps: Sequence[TranscriptStep]) -> Iterator[TranscriptStep]:
     """Each step, followed by those of its child run."""
     for step in steps:
         yield step
         yield from walk(step.steps)
 
 
-def _finished(record: Record) -> Step:
+def _finished(record: Record) -> TranscriptStep:
     id = ids.step_id(record.run_id, record.turn, record.position)
-    step = Step(id, record.kind, record.name, record.outcome)
+    step = TranscriptStep(id, record.kind, record.name, record.outcome)
     step.cost_usd = None if record.cost is None else usd(record.cost)
     if record.started_at:
         step.started_at, step.seconds = record.started_at, record.seconds
@@ -110,9 +110,9 @@ def _finished(record: Record) -> Step:
     return step
 
 
-def _unfinished(live: LiveStep) -> Step:
+def _unfinished(live: LiveStep) -> TranscriptStep:
     assert live.kind != "reconcile"
-    step = Step(live.id, live.kind, _last(live.name), live.state)
+    step = TranscriptStep(live.id, live.kind, _last(live.name), live.state)
     step.text = (live.note and codec.loads(live.note)) or ""
     if live.kind == "tool":
         step.arguments = codec.decode(live.input or b"", Call).arguments

@@ -8,16 +8,16 @@ from typing import Annotated
 import typer
 
 from turnmill.cli import (
-    approving,
-    controlling,
-    estimating,
-    evaluating,
-    looking,
-    remembering,
-    serving,
-    starting,
-    trying,
-    working,
+    approvals,
+    control,
+    demo,
+    estimate,
+    eval,
+    memory,
+    run,
+    serve,
+    status,
+    worker,
 )
 from turnmill.errors import DiskFull, TurnmillError
 from turnmill.heap import collect_less_often
@@ -30,16 +30,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for module in (
-    trying,
-    starting,
-    estimating,
-    working,
-    looking,
-    controlling,
-    approving,
-    evaluating,
-    remembering,
-    serving,
+    demo,
+    run,
+    estimate,
+    worker,
+    status,
+    control,
+    approvals,
+    eval,
+    memory,
+    serve,
 ):
     app.add_typer(module.commands)
 

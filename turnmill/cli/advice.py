@@ -54,5 +54,5 @@ def next_command(
 
 def advise(batch: Batch[Any], status: BatchStatus) -> None:
     """Advice from a command that does no work itself."""
-    unattended = status.state == "running" and not (status.workers or batch.site.broker_url)
+    unattended = status.state == "running" and not (status.workers or batch.deployment.broker_url)
     say_next(_THE_RUN_COMMAND if unattended else next_command(status))

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 
 def _batch_names(incomplete: str) -> list[str]:
-    from turnmill.api.running import list_batches
+    from turnmill.api.entry import list_batches
     from turnmill.errors import TurnmillError
 
     try:

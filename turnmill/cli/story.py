@@ -8,7 +8,7 @@ from rich.text import Text
 
 from turnmill import codec
 from turnmill.agents.prompts import as_text
-from turnmill.api.transcripts import Event, Step, Transcript, walk
+from turnmill.api.transcripts import Event, Transcript, TranscriptStep, walk
 from turnmill.cli.terminal import Entry, counted, plain
 from turnmill.cli.views import COLOURS, duration
 from turnmill.money import money
@@ -56,7 +56,9 @@ class _Teller:
             shown.append(f" [{len(text) - self._limit:,} more characters: --full]", "dim")
         return Entry(label, shown, style, depth)
 
-    def tell(self, steps: Sequence[Step], depth: int, answer: str) -> Iterator[RenderableType]:
+    def tell(
+        self, steps: Sequence[TranscriptStep], depth: int, answer: str
+    ) -> Iterator[RenderableType]:
         """The caller tells the `answer`, so the reply that gave it is not repeated."""
         for step in steps:
             if step.kind == "tool":
@@ -68,7 +70,9 @@ class _Teller:
             else:
                 yield from self._inference(step, depth, step is steps[-1] and _says(step, answer))
 
-    def _inference(self, step: Step, depth: int, answered: bool) -> Iterator[RenderableType]:
+    def _inference(
+        self, step: TranscriptStep, depth: int, answered: bool
+    ) -> Iterator[RenderableType]:
         yield ""
         if step.prompt:
             yield self.entry("Told", step.prompt, depth)
@@ -87,7 +91,7 @@ class _Teller:
             label = "Thought" if step.status == "tools" else "Reply"
             yield self.entry(label, step.text, depth, "magenta")
 
-    def _tool(self, step: Step, depth: int) -> Iterator[RenderableType]:
+    def _tool(self, step: TranscriptStep, depth: int) -> Iterator[RenderableType]:
         yield self.entry("Action", action(step.name, step.arguments), depth, "cyan")
         yield from self._events(step, depth)
         if step.status in _UNFINISHED:
@@ -102,7 +106,7 @@ class _Teller:
             seen.text.append(plain(f"  ({', '.join(facts)})", "dim"))
         yield seen
 
-    def _child(self, step: Step, depth: int) -> Iterator[RenderableType]:
+    def _child(self, step: TranscriptStep, depth: int) -> Iterator[RenderableType]:
         costs = [each.cost_usd for each in walk(step.steps) if each.kind == "infer" and each.usage]
         total = None if None in costs else sum(filter(None, costs))
         facts = ", ".join([*_facts(step), _cost(total)])
@@ -116,7 +120,7 @@ class _Teller:
         elif step.status not in _UNFINISHED:
             yield self.entry("Error", step.text, depth + 1, "red")
 
-    def _events(self, step: Step, depth: int) -> Iterator[Entry]:
+    def _events(self, step: TranscriptStep, depth: int) -> Iterator[Entry]:
         for event in step.events:
             yield self.entry(
                 "Decision" if event.person else "Attempt", _event(event), depth, "yellow"
@@ -137,14 +141,14 @@ def _fields(output: object) -> str:
     return as_text(output)
 
 
-def _says(step: Step, answer: str) -> bool:
+def _says(step: TranscriptStep, answer: str) -> bool:
     try:
         return step.text == answer or as_text(codec.loads(step.text.encode())) == answer
     except (ValueError, RecursionError):
         return False
 
 
-def _facts(step: Step) -> list[str]:
+def _facts(step: TranscriptStep) -> list[str]:
     facts = [] if step.status in _ORDINARY else [step.status]
     return facts if step.seconds is None else [*facts, _time(step.seconds)]
 

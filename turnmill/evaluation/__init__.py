@@ -1,10 +1,10 @@
 """Scoring an agent on cases, replaying a batch over new code, and checking an agent for free."""
 
 from turnmill.evaluation.comparison import Comparison, compare
-from turnmill.evaluation.linting import check
-from turnmill.evaluation.replaying import replay
+from turnmill.evaluation.lint import check
+from turnmill.evaluation.replays import replay
 from turnmill.evaluation.reports import Report, find_report, list_reports
-from turnmill.evaluation.running import evaluate
+from turnmill.evaluation.runner import evaluate
 from turnmill.evaluation.traces import Trace
 from turnmill.evaluation.unattended import Unfinished
 

@@ -11,7 +11,7 @@ from turnmill import codec
 from turnmill.agents.prompts import as_text
 from turnmill.codec import Json
 from turnmill.evaluation.cases import Case, Expected, Wanted
-from turnmill.evaluation.reports import Failure
+from turnmill.evaluation.reports import CaseFailure
 from turnmill.evaluation.traces import ToolUse, Trace
 from turnmill.tools.results import raised
 
@@ -24,17 +24,19 @@ _NUMBER = re.compile(
 _QUOTED = 200
 
 
-def failures(case: Case, run: Trace, functions: Mapping[str, Check]) -> Iterator[Failure]:
+def failures(case: Case, run: Trace, functions: Mapping[str, Check]) -> Iterator[CaseFailure]:
     expected, error = case.expected, run.error
     # A check that fails blocks everything, which must not pass for the block that was wanted.
     for name in dict.fromkeys(run.broken):
-        yield Failure("guardrail", f"The guardrail {name} failed, and gave no verdict.")
+        yield CaseFailure("guardrail", f"The guardrail {name} failed, and gave no verdict.")
     allowed = expected.error, "blocked" if expected.blocked or expected.approval else None
     if error and error.kind not in allowed:
-        yield Failure("run", f"The run failed ({error.kind}): {error.message}")
+        yield CaseFailure("run", f"The run failed ({error.kind}): {error.message}")
         return
     if expected.error and not error:
-        yield Failure("error", f"Expected the run to fail as {expected.error}, but it succeeded.")
+        yield CaseFailure(
+            "error", f"Expected the run to fail as {expected.error}, but it succeeded."
+        )
     yield from _answer(expected, run.output)
     yield from _path(expected, run.calls)
     yield from _cost(expected, run)
@@ -79,27 +81,29 @@ def _words(output: Any) -> str:
     return "\n".join(map(_words, parts)) if isinstance(output, dict | list) else as_text(output)
 
 
-def _answer(expected: Expected, output: Any) -> Iterator[Failure]:
+def _answer(expected: Expected, output: Any) -> Iterator[CaseFailure]:
     text, got = _words(output), quote(output)
     if expected.equals is not UNSET and not matches(expected.equals, output):
-        yield Failure("equals", f"Expected {quote(expected.equals)}, got {got}.")
+        yield CaseFailure("equals", f"Expected {quote(expected.equals)}, got {got}.")
     for part in expected.contains:
         if part.casefold() not in text.casefold():
-            yield Failure("contains", f"{quote(part)} is not in {got}.")
+            yield CaseFailure("contains", f"{quote(part)} is not in {got}.")
     for part in expected.excludes:
         if part.casefold() in text.casefold():
-            yield Failure("excludes", f"{quote(part)} is in {got}.")
+            yield CaseFailure("excludes", f"{quote(part)} is in {got}.")
     if expected.pattern and not re.search(expected.pattern, text):
-        yield Failure("pattern", f"Nothing in {got} matches {expected.pattern}")
+        yield CaseFailure("pattern", f"Nothing in {got} matches {expected.pattern}")
     if expected.number is not None and not _near(text, expected.number, expected.tolerance):
         wanted = f"{expected.number:.15g} ± {expected.tolerance:g}"
-        yield Failure("number", f"Expected {wanted} as the last number in {got}.")
+        yield CaseFailure("number", f"Expected {wanted} as the last number in {got}.")
     fields = _parsed(output)
     for name, value in (expected.fields or {}).items():
         if not isinstance(fields, dict) or name not in fields:
-            yield Failure("fields", f"There is no field {name} in {got}.")
+            yield CaseFailure("fields", f"There is no field {name} in {got}.")
         elif not matches(value, fields[name], subset=True):
-            yield Failure("fields", f"Expected {name} {quote(value)}, got {quote(fields[name])}.")
+            yield CaseFailure(
+                "fields", f"Expected {name} {quote(value)}, got {quote(fields[name])}."
+            )
 
 
 def _near(text: str, number: float, tolerance: float) -> bool:
@@ -109,19 +113,21 @@ def _near(text: str, number: float, tolerance: float) -> bool:
     return gap <= tolerance or math.isclose(gap, tolerance)
 
 
-def _path(expected: Expected, calls: Sequence[ToolUse]) -> Iterator[Failure]:
+def _path(expected: Expected, calls: Sequence[ToolUse]) -> Iterator[CaseFailure]:
     made = f"The calls: {_listing(calls)}."
     if expected.tools == [] and calls:
-        yield Failure("tools", f"Expected no call. {made}")
+        yield CaseFailure("tools", f"Expected no call. {made}")
     for wanted in expected.tools or ():
         if not any(_is(wanted, call) for call in calls):
-            yield Failure("tools", f"{_listing([wanted])} was not called. {made}")
+            yield CaseFailure("tools", f"{_listing([wanted])} was not called. {made}")
     rest = iter(calls)
     if not all(any(_is(wanted, call) for call in rest) for wanted in expected.tool_order):
-        yield Failure("tool_order", f"Expected {_listing(expected.tool_order)} in order. {made}")
+        yield CaseFailure(
+            "tool_order", f"Expected {_listing(expected.tool_order)} in order. {made}"
+        )
     for wanted in expected.no_tools:
         if any(_is(wanted, call) for call in calls):
-            yield Failure("no_tools", f"{_listing([wanted])} must not be called. {made}")
+            yield CaseFailure("no_tools", f"{_listing([wanted])} must not be called. {made}")
 
 
 def _is(wanted: Wanted, call: ToolUse) -> bool:
@@ -135,34 +141,36 @@ def _listing(calls: Sequence[ToolUse | Wanted]) -> str:
     return ", ".join(shown) or "none"
 
 
-def _cost(expected: Expected, run: Trace) -> Iterator[Failure]:
+def _cost(expected: Expected, run: Trace) -> Iterator[CaseFailure]:
     for check, unit, most, used in (
         ("max_turns", "turns", expected.max_turns, run.turns),
         ("max_tokens", "tokens", expected.max_tokens, run.tokens or (None if run.turns else 0)),
         ("max_cost", "dollars", expected.max_cost, run.cost_usd),
     ):
         if most is not None and used is None:
-            yield Failure(check, f"It is unknown how many {unit} the run used.")
+            yield CaseFailure(check, f"It is unknown how many {unit} the run used.")
         elif most is not None and used is not None and used > most:
-            yield Failure(check, f"The run used {used:,.9g} {unit}, more than {most:,.9g}.")
+            yield CaseFailure(check, f"The run used {used:,.9g} {unit}, more than {most:,.9g}.")
 
 
 def _happened(
     check: str, what: str, wanted: bool | str | None, names: Sequence[str]
-) -> Iterator[Failure]:
+) -> Iterator[CaseFailure]:
     if wanted is None or (wanted in names if isinstance(wanted, str) else wanted == bool(names)):
         return
     which = f" ({wanted})" if isinstance(wanted, str) else ""
     got = ", ".join(names) or "none"
-    yield Failure(check, f"{'Expected' if wanted else 'Did not expect'} {what}{which}, got {got}.")
+    yield CaseFailure(
+        check, f"{'Expected' if wanted else 'Did not expect'} {what}{which}, got {got}."
+    )
 
 
-def _function(name: str, function: Check, run: Trace, row: Json) -> Iterator[Failure]:
+def _function(name: str, function: Check, run: Trace, row: Json) -> Iterator[CaseFailure]:
     try:
         verdict = function(run, dict(row))
     except Exception as error:
-        yield Failure("function", f"{name} raised {raised(error).text}")
+        yield CaseFailure("function", f"{name} raised {raised(error).text}")
         return
     if verdict is not True:
         said = verdict if isinstance(verdict, str) else f"returned {verdict!r}, not True."
-        yield Failure("function", f"{name}: {said}")
+        yield CaseFailure("function", f"{name}: {said}")

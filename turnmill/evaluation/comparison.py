@@ -9,7 +9,7 @@ from turnmill.errors import InputError
 from turnmill.evaluation.reports import CaseResult, Report, total
 
 
-class Change(Struct):
+class CaseChange(Struct):
     before: float
     after: float
 
@@ -36,10 +36,10 @@ class Comparison(Struct, kw_only=True):
     removed: list[str]
     fixed: list[Pair]
     broken: list[Pair]
-    pass_rate: Change
-    turns: Change
-    tokens: Change
-    cost_usd: Change | None
+    pass_rate: CaseChange
+    turns: CaseChange
+    tokens: CaseChange
+    cost_usd: CaseChange | None
 
 
 def compare(before: Report, after: Report) -> Comparison:
@@ -48,9 +48,9 @@ def compare(before: Report, after: Report) -> Comparison:
     require_shared(before, new)
     sides = [pair.before for pair in pairs], [pair.after for pair in pairs]
 
-    def mean(figure: str) -> Change:
+    def mean(figure: str) -> CaseChange:
         trials = ([trial for case in side for trial in case.trials] for side in sides)
-        return Change(*(fmean(getattr(trial, figure) for trial in side) for side in trials))
+        return CaseChange(*(fmean(getattr(trial, figure) for trial in side) for side in trials))
 
     return Comparison(
         before=before.name,

@@ -9,15 +9,15 @@ from typing import Any
 from msgspec import Struct
 
 from turnmill import codec
-from turnmill.api.running import find
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
+from turnmill.api.entry import find
 from turnmill.errors import InputError
 from turnmill.ledger import evaluations
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
-class Failure(Struct):
+class CaseFailure(Struct):
     check: str
     message: str
 
@@ -27,7 +27,7 @@ class Trial(Struct, kw_only=True):
 
     row: int
     passed: bool
-    failures: list[Failure]
+    failures: list[CaseFailure]
     output: Any
     tools: list[str]
     turns: int
@@ -98,19 +98,19 @@ def total(costs: Sequence[float | None]) -> float | None:
     return None if None in costs else math.fsum(filter(None, costs))
 
 
-def list_reports(site: Site | None = None) -> Iterator[Report]:
+def list_reports(deployment: Deployment | None = None) -> Iterator[Report]:
     """Newest first. Each is read when it is reached."""
-    site = site or Site.from_environment()
-    for batch in site.database.read(evaluations.listed) if site.has_ledger else []:
-        yield _stored(site, batch.id, batch.name)
+    deployment = deployment or Deployment.from_environment()
+    for batch in deployment.database.read(evaluations.listed) if deployment.has_ledger else []:
+        yield _stored(deployment, batch.id, batch.name)
 
 
-def find_report(name: str | None = None, site: Site | None = None) -> Report:
+def find_report(name: str | None = None, deployment: Deployment | None = None) -> Report:
     """The report of the evaluation with this name, or of the newest."""
     if name is not None:
-        batch = find(name, site)
-        return _stored(batch.site, batch.id, batch.name)
-    if newest := next(list_reports(site), None):
+        batch = find(name, deployment)
+        return _stored(batch.deployment, batch.id, batch.name)
+    if newest := next(list_reports(deployment), None):
         return newest
     raise InputError("There are no evaluations here. Run one: turnmill eval AGENT CASES")
 
@@ -123,8 +123,8 @@ def read_report(path: Path) -> Report:
         raise InputError(f"{path} is not what `turnmill eval --json` prints: {error}") from None
 
 
-def _stored(site: Site, id: int, name: str) -> Report:
-    stored = site.database.read(evaluations.report, id)
+def _stored(deployment: Deployment, id: int, name: str) -> Report:
+    stored = deployment.database.read(evaluations.report, id)
     if stored is None:
         raise InputError(f"Batch {name} is not a finished evaluation, so it has no report.")
     report = codec.decode(stored, Report)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from turnmill.evaluation.comparison import Change, Comparison, Pair
-from turnmill.evaluation.replaying import Replayed
+from turnmill.evaluation.comparison import CaseChange, Comparison, Pair
+from turnmill.evaluation.replays import Replayed
 from turnmill.evaluation.reports import CaseResult, Report
 from turnmill.money import money
 
@@ -65,7 +65,7 @@ def _moved(title: str, pairs: Sequence[Pair], style: str) -> Lines:
         yield f"    {pair.after.name}", ""
 
 
-def _growth(change: Change) -> str:
+def _growth(change: CaseChange) -> str:
     return f" ({change.growth:+.0%})" if change.before else ""
 
 

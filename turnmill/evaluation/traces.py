@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from turnmill.agents.checks import Block, Guardrail
-from turnmill.agents.guarding import Guards
+from turnmill.agents.guards import Guards
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Done
-from turnmill.api.transcripts import Step, walk
+from turnmill.api.transcripts import TranscriptStep, walk
 from turnmill.codec import Json
 from turnmill.evaluation.reports import total
 from turnmill.rows import Result, RowError, Status
@@ -43,14 +43,14 @@ class Trace(Struct, kw_only=True):
     tokens: int
     cost_usd: float | None
     seconds: float
-    steps: list[Step]
+    steps: list[TranscriptStep]
 
     @property
     def tools(self) -> list[str]:
         return [call.name for call in self.calls]
 
 
-def trace(agent: AnyAgent[Any], result: Result[Any], steps: list[Step]) -> Trace:
+def trace(agent: AnyAgent[Any], result: Result[Any], steps: list[TranscriptStep]) -> Trace:
     every, objections = list(walk(steps)), list(_objections(agent, steps))
     timed = [(step.started_at, step.seconds or 0) for step in every if step.started_at]
     turns = [step for step in every if step.kind == "infer" and step.started_at]
@@ -77,7 +77,9 @@ def guardrails_of(agent: AnyAgent[Any]) -> list[Guardrail]:
     return own.every if own else []
 
 
-def _objections(agent: AnyAgent[Any], steps: Sequence[Step]) -> Iterator[tuple[str, bool]]:
+def _objections(
+    agent: AnyAgent[Any], steps: Sequence[TranscriptStep]
+) -> Iterator[tuple[str, bool]]:
     """Each guardrail that blocked, and whether that was its verdict and not its failure."""
     guards = {guard.key: guard for guard in guardrails_of(agent)}
     for step in steps:
@@ -89,7 +91,7 @@ def _objections(agent: AnyAgent[Any], steps: Sequence[Step]) -> Iterator[tuple[s
             yield from _objections(agent.members[step.name], step.steps)
 
 
-def _calls(steps: Sequence[Step]) -> Iterator[ToolUse]:
+def _calls(steps: Sequence[TranscriptStep]) -> Iterator[ToolUse]:
     """A member counts as a tool where a model chose to call it, as a supervisor's does."""
     chosen = False
     for step in steps:

@@ -5,7 +5,7 @@ from typing import Any
 
 from turnmill import codec
 from turnmill.api.batch import Batch
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches
@@ -28,9 +28,9 @@ class Unfinished(TurnmillError):
         self.status = status
 
 
-def in_this_process(site: Site) -> Site:
+def in_this_process(deployment: Deployment) -> Deployment:
     """The same ledger with no fleet, whose workers would have the real tools and older code."""
-    return Site(site.database_url) if site.broker_url else site
+    return Deployment(deployment.database_url) if deployment.broker_url else deployment
 
 
 def see_through(batch: Batch[Any], approve: bool, wait: Wait = Batch.wait) -> None:
@@ -56,5 +56,5 @@ def _decide(batch: Batch[Any], approve: bool) -> None:
 
 
 def _paused_for_failures(batch: Batch[Any]) -> bool:
-    pause = batch.site.database.read(batches.get, batch.id).pause
+    pause = batch.deployment.database.read(batches.get, batch.id).pause
     return pause is not None and codec.decode(pause, Pause).cause == "failures"

@@ -2,8 +2,8 @@
 
 from turnmill.agents.checks import Block, Guardrail, Review, Rewrite, guardrail
 from turnmill.guardrails.commands import deny_commands
-from turnmill.guardrails.judging import judge
-from turnmill.guardrails.matching import deny, injection, max_length, personal_data, secrets
+from turnmill.guardrails.llm_judge import judge
+from turnmill.guardrails.matchers import deny, injection, max_length, personal_data, secrets
 
 __all__ = [
     "Block",

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnmill.agents.checks import Guardrail, Verdict, guardrail
 from turnmill.errors import DefinitionError
-from turnmill.guardrails.matching import Objection, objection
+from turnmill.guardrails.matchers import Objection, objection
 
 _QUOTING = re.compile(r"\\\n|[\\\"']")
 _BETWEEN_COMMANDS = re.compile(r"[;&|\n]")

@@ -28,7 +28,7 @@ class _Allowance(Struct):
     allowance: int
 
 
-class Grant(Struct):
+class Draw(Struct):
     """`left` is the budget less all that is spent or lost, or None if there is no budget."""
 
     allowance: int
@@ -51,7 +51,7 @@ def share(committed: int, needs: Sequence[int], cushion: int, limit: int | None)
 
 def draw(
     tx: Transaction, lease: str, batch: int, committed: int, needs: Sequence[int], cushion: int
-) -> Grant | None:
+) -> Draw | None:
     """Set a worker's allowance. None if its lease has ended."""
     if leases.serial(tx, lease) is None:
         return None
@@ -63,7 +63,7 @@ def draw(
         left = budget - sum(used for _, used, _ in shares)
     allowance = share(committed, needs, cushion, limit)
     allow(tx, batch, lease, allowance)
-    return Grant(allowance, left)
+    return Draw(allowance, left)
 
 
 def allow(tx: Transaction, batch: int, holder: str, allowance: int) -> None:

@@ -26,7 +26,7 @@ _VISIBLE = batches.c.state.not_in(["loading", "deleting"])
 Ceilings = dict[str, float]
 
 
-class Options(Struct, omit_defaults=True):
+class BatchOptions(Struct, omit_defaults=True):
     """How a batch is run. These may change while it runs, unlike its definition."""
 
     # A rehearsal holds every call to a tool that is not read-only.
@@ -46,7 +46,7 @@ class Pause(Struct):
     message: str
 
 
-class Batch(Struct):
+class StoredBatch(Struct):
     id: int
     name: str
     token: str
@@ -73,21 +73,21 @@ class _Export(Struct):
     path: bytes
 
 
-BATCHES = select(*columns(batches, Batch))
+BATCHES = select(*columns(batches, StoredBatch))
 
 
-def named(tx: Transaction, name: str) -> Batch | None:
-    return next(iter(tx.load(Batch, BATCHES.where(batches.c.name == name))), None)
+def named(tx: Transaction, name: str) -> StoredBatch | None:
+    return next(iter(tx.load(StoredBatch, BATCHES.where(batches.c.name == name))), None)
 
 
-def listed(tx: Transaction, limit: int | None = None) -> list[Batch]:
+def listed(tx: Transaction, limit: int | None = None) -> list[StoredBatch]:
     """Newest first."""
-    return tx.load(Batch, BATCHES.where(_VISIBLE).order_by(batches.c.id.desc()).limit(limit))
+    return tx.load(StoredBatch, BATCHES.where(_VISIBLE).order_by(batches.c.id.desc()).limit(limit))
 
 
-def get(tx: Transaction, id: int, *, lock: bool = False) -> Batch:
+def get(tx: Transaction, id: int, *, lock: bool = False) -> StoredBatch:
     query = BATCHES.where(batches.c.id == id)
-    found = tx.load(Batch, query.with_for_update() if lock else query)
+    found = tx.load(StoredBatch, query.with_for_update() if lock else query)
     if not found or found[0].state == "deleting":
         raise TurnmillError("The batch has been deleted.")
     return found[0]
@@ -109,7 +109,7 @@ def amend(tx: Transaction, id: int, **values: object) -> None:
 
 def create(
     tx: Transaction, name: str, agent: str, queue: str, definition: bytes, first_step: Kind
-) -> Batch:
+) -> StoredBatch:
     """Make a batch that no worker and no listing sees until its state is set to active."""
     new = insert(batches).values(
         name=name,
@@ -118,13 +118,13 @@ def create(
         queue=queue,
         definition=definition,
         first_step=first_step,
-        options=codec.dumps(Options()),
+        options=codec.dumps(BatchOptions()),
         columns=codec.dumps([]),
         state="loading",
         priority=1,
         created_at=Now(),
     )
-    return tx.load(Batch, new.returning(*columns(batches, Batch)))[0]
+    return tx.load(StoredBatch, new.returning(*columns(batches, StoredBatch)))[0]
 
 
 def add_rows(tx: Transaction, inputs: Sequence[Input], attachments: Sequence[Blob]) -> None:
@@ -139,7 +139,7 @@ def drop_rows_after(tx: Transaction, id: int, row: int) -> None:
     )
 
 
-def stored_rows(database: Database, batch: Batch) -> Iterator[Input]:
+def stored_rows(database: Database, batch: StoredBatch) -> Iterator[Input]:
     for start in range(0, batch.total, _PAGE):
         last = min(start + _PAGE, batch.total)
         bounds = ids.row_key(batch.id, start), ids.row_key(batch.id, last + 1)

@@ -26,7 +26,7 @@ from turnmill.ledger.work import (
     Reason,
     Record,
     Ring,
-    Step,
+    StoredStep,
     Turn,
     Wait,
 )
@@ -35,7 +35,7 @@ from turnmill.ledger.work import (
 RING_AGAIN_AFTER = 5.0
 
 
-class Run(Struct):
+class StoredRun(Struct):
     id: str
     state: Literal["open", "succeeded", "failed", "cancelled"] = "open"
     segment: int = 0
@@ -71,7 +71,7 @@ class _NewStep(Struct):
     batch_id: int
     kind: Kind
     name: str
-    lane: str
+    tool_queue: str
     input: bytes | None
     repeatable: bool
     since: float
@@ -105,10 +105,13 @@ class _Attempt(Struct):
 
 
 _LOCK_RUNS = (
-    select(*columns(runs, Run)).where(among(runs.c.id, "ids")).order_by(runs.c.id).with_for_update()
+    select(*columns(runs, StoredRun))
+    .where(among(runs.c.id, "ids"))
+    .order_by(runs.c.id)
+    .with_for_update()
 )
 _LOCK_STEPS = (
-    select(*columns(steps, Step))
+    select(*columns(steps, StoredStep))
     .where(among(steps.c.id, "ids"))
     .order_by(steps.c.id)
     .with_for_update()
@@ -123,7 +126,9 @@ class Change:
         self.tx = tx
         self.worker = worker
         wanted = {ancestor for run in run_ids for ancestor in ids.lineage(run)}
-        self.runs = {run.id: run for run in tx.load(Run, _LOCK_RUNS, ids=wanted)} if wanted else {}
+        self.runs = (
+            {run.id: run for run in tx.load(StoredRun, _LOCK_RUNS, ids=wanted)} if wanted else {}
+        )
         self._new_runs: list[_NewRun] = []
         self._new_steps: list[_NewStep] = []
         self._waiting: list[_Waiting] = []
@@ -132,9 +137,9 @@ class Change:
         self._attempts: list[_Attempt] = []
         self._tallies: dict[tuple[int, str], Tally] = {}
 
-    def lock_steps(self, step_ids: Iterable[str]) -> dict[str, Step]:
+    def lock_steps(self, step_ids: Iterable[str]) -> dict[str, StoredStep]:
         """Lock steps of the runs that this change holds."""
-        return {step.id: step for step in self.tx.load(Step, _LOCK_STEPS, ids=step_ids)}
+        return {step.id: step for step in self.tx.load(StoredStep, _LOCK_STEPS, ids=step_ids)}
 
     def tally(self, id: str, worker: str | None = None) -> Tally:
         key = (ids.batch_of(id), worker or self.worker)
@@ -150,7 +155,7 @@ class Change:
         if not member:
             self.tally(id).started += 1
 
-    def open_turn(self, run: Run, turn: Turn) -> None:
+    def open_turn(self, run: StoredRun, turn: Turn) -> None:
         run.turn, run.pending = turn.number, len(turn.steps)
         for new in turn.steps:
             id = self.add_step(run.id, turn.number, new)
@@ -163,7 +168,9 @@ class Change:
         reconciles = new.kind == "reconcile"
         id = ids.reconcile_id(run, turn) if reconciles else ids.step_id(run, turn, new.position)
         batch, now = ids.batch_of(run), self.tx.now
-        step = _NewStep(id, batch, new.kind, new.name, new.lane, new.input, new.repeatable, now)
+        step = _NewStep(
+            id, batch, new.kind, new.name, new.tool_queue, new.input, new.repeatable, now
+        )
         if new.kind == "child":
             step.reason = "child"
         elif new.hold:
@@ -176,7 +183,7 @@ class Change:
         self._new_steps.append(step)
         return id
 
-    def put_back(self, step: Step, wait: Wait) -> None:
+    def put_back(self, step: StoredStep, wait: Wait) -> None:
         self._count_hold(step.id, (wait.reason in HOLDS) - (step.reason in HOLDS))
         self._waiting.append(
             _Waiting(
@@ -192,7 +199,7 @@ class Change:
             )
         )
 
-    def remove(self, step: Step) -> None:
+    def remove(self, step: StoredStep) -> None:
         self._removed.append(step.id)
         if step.reason in HOLDS:
             self._count_hold(step.id, -1)
@@ -212,7 +219,7 @@ class Change:
                 counts.tool_calls += sign
                 counts.tool_errors += sign * (record.outcome != "ok")
 
-    def charge(self, step: Step, bill: Bill) -> None:
+    def charge(self, step: StoredStep, bill: Bill) -> None:
         usage = bill.usage
         for counts in self._counters(ids.run_of(step.id), step.owner):
             counts.model_calls += 1
@@ -228,13 +235,13 @@ class Change:
     def note_attempt(self, id: str, attempt: int, kind: str, note: bytes, lost: int = 0) -> None:
         self._attempts.append(_Attempt(id, attempt, kind, note, lost, self.tx.now))
 
-    def join(self, run: Run) -> None:
+    def join(self, run: StoredRun) -> None:
         """One step of the turn has its record. The last one makes the reconcile step."""
         run.pending -= 1
         if run.pending == 0 and run.state == "open":
             self.add_step(run.id, run.turn + 1, NewStep("reconcile"))
 
-    def end(self, run: Run, end: End) -> None:
+    def end(self, run: StoredRun, end: End) -> None:
         run.state = "succeeded"
         if end.error_kind:
             run.state = "cancelled" if end.error_kind == "cancelled" else "failed"
@@ -246,7 +253,7 @@ class Change:
         else:
             self._count_end(run, +1)
 
-    def reopen(self, run: Run) -> None:
+    def reopen(self, run: StoredRun) -> None:
         if not ids.run_of(run.id):
             self._count_end(run, -1)
         run.state, run.pending = "open", 0
@@ -264,9 +271,11 @@ class Change:
         tx.write("insert", attempts, self._attempts)
         tx.write("add", tallies, [self._tallies[key] for key in sorted(self._tallies)])
         ready = (step for step in self._new_steps if step.state == "ready")
-        return [Ring(step.id, step.batch_id, step.kind, step.name, step.lane) for step in ready]
+        return [
+            Ring(step.id, step.batch_id, step.kind, step.name, step.tool_queue) for step in ready
+        ]
 
-    def _report_to(self, parent: Run, child: Run, end: End) -> None:
+    def _report_to(self, parent: StoredRun, child: StoredRun, end: End) -> None:
         output = None if end.output is None else codec.loads(end.output)
         result = codec.dumps(ChildResult(output, end.error_kind, end.error, self._in_doubt(child)))
         record = Record(parent.id, *ids.place_of(child.id), "child", "", None, result)
@@ -276,7 +285,7 @@ class Change:
         self.append(record)
         self.join(parent)
 
-    def _in_doubt(self, child: Run) -> bool:
+    def _in_doubt(self, child: StoredRun) -> bool:
         failed = child.state == "failed"
         if not (child.tool_calls if failed else child.tool_errors):
             return False
@@ -291,10 +300,10 @@ class Change:
         outcomes = [outcome for name, outcome in (*stored, *new) if ":" not in name]
         return any(failed or outcome != "ok" for outcome in outcomes)
 
-    def _counters(self, run: str, worker: str | None = None) -> list[Run | Tally]:
+    def _counters(self, run: str, worker: str | None = None) -> list[StoredRun | Tally]:
         return [self.tally(run, worker), *(self.runs[id] for id in ids.lineage(run))]
 
-    def _count_end(self, root: Run, sign: int) -> None:
+    def _count_end(self, root: StoredRun, sign: int) -> None:
         tally = self.tally(root.id)
         setattr(tally, root.state, getattr(tally, root.state) + sign)
         tally.despite_errors += sign * (root.state == "succeeded" and root.tool_errors > 0)

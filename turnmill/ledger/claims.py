@@ -18,7 +18,7 @@ from turnmill.ledger.work import (
     History,
     Record,
     Ring,
-    Step,
+    StoredStep,
     Turn,
     Wait,
     Work,
@@ -29,12 +29,12 @@ _STARTABLE = (
     steps.c.state == "ready",
     select(batches.c.state).where(batches.c.id == steps.c.batch_id).scalar_subquery() == "active",
 )
-_PEEK = select(*columns(steps, Step)).where(*_STARTABLE)
+_PEEK = select(*columns(steps, StoredStep)).where(*_STARTABLE)
 _CLAIM = (
     update(steps)
     .where(*_STARTABLE)
     .values(state="running", owner=bindparam("worker"), attempt=steps.c.attempt + 1, reserved=0)
-    .returning(*columns(steps, Step))
+    .returning(*columns(steps, StoredStep))
 )
 _RUNS = (
     select(runs.c.id, runs.c.member, rows.c.input, func.coalesce(runs.c.opening, rows.c.opening))
@@ -61,16 +61,16 @@ class _Gate(Struct):
     next_at: float
 
 
-def peek(tx: Transaction, step_ids: Collection[str]) -> dict[str, Step]:
+def peek(tx: Transaction, step_ids: Collection[str]) -> dict[str, StoredStep]:
     """Those of the steps that could be claimed now."""
-    return {step.id: step for step in tx.load(Step, _PEEK, ids=step_ids)} if step_ids else {}
+    return {step.id: step for step in tx.load(StoredStep, _PEEK, ids=step_ids)} if step_ids else {}
 
 
-def claim(tx: Transaction, worker: str, reservations: Mapping[str, int]) -> dict[str, Step]:
+def claim(tx: Transaction, worker: str, reservations: Mapping[str, int]) -> dict[str, StoredStep]:
     """Start a new attempt at each step that is ready, noting the most that it can cost."""
     if not reservations:
         return {}
-    claimed = tx.load(Step, _CLAIM, ids=reservations, worker=worker)
+    claimed = tx.load(StoredStep, _CLAIM, ids=reservations, worker=worker)
     for step in claimed:
         step.reserved = reservations[step.id]
     tx.write("update", steps, [_Reservation(s.id, s.reserved) for s in claimed if s.reserved])
@@ -80,7 +80,7 @@ def claim(tx: Transaction, worker: str, reservations: Mapping[str, int]) -> dict
 def claim_through_gate(
     tx: Transaction,
     lease: str,
-    seen: Step,
+    seen: StoredStep,
     tool: str,
     at_once: int | None,
     per_minute: float | None,
@@ -91,8 +91,8 @@ def claim_through_gate(
     if not peek(tx, [seen.id]):
         # This very claim may have been made already, and its reply lost.
         mine = steps.c.owner == lease, steps.c.attempt > seen.attempt, steps.c.state == "running"
-        query = select(*columns(steps, Step)).where(steps.c.id == seen.id, *mine)
-        return _with_row(tx, next(iter(tx.load(Step, query)), None))
+        query = select(*columns(steps, StoredStep)).where(steps.c.id == seen.id, *mine)
+        return _with_row(tx, next(iter(tx.load(StoredStep, query)), None))
     tx.write("ensure", gates, [_Gate(tool, 0)])
     next_at = tx.scalar(select(gates.c.next_at).where(gates.c.name == tool).with_for_update())
     if next_at > tx.now:
@@ -107,14 +107,14 @@ def claim_through_gate(
     return _with_row(tx, claim(tx, lease, {seen.id: 0}).get(seen.id))
 
 
-def _with_row(tx: Transaction, step: Step | None) -> Work | None:
+def _with_row(tx: Transaction, step: StoredStep | None) -> Work | None:
     if step is None:
         return None
     key = ids.row_key_of(step.id)
     return Work(step, time.monotonic(), row=inputs(tx, [key])[key])
 
 
-def is_running(tx: Transaction, step: Step) -> bool:
+def is_running(tx: Transaction, step: StoredStep) -> bool:
     mine = steps.c.owner == step.owner, steps.c.attempt == step.attempt, steps.c.state == "running"
     return tx.scalar(select(steps.c.id).where(steps.c.id == step.id, *mine)) is not None
 
@@ -159,7 +159,7 @@ def commit(
     return accepted, change.write()
 
 
-def _is_current(commit: Commit, step: Step) -> bool:
+def _is_current(commit: Commit, step: StoredStep) -> bool:
     """A late result is accepted unless a newer attempt has started."""
     mine = commit.step
     if (mine.owner, mine.attempt) != (step.owner, step.attempt):
@@ -168,7 +168,7 @@ def _is_current(commit: Commit, step: Step) -> bool:
     return bool(commit.records) or (step.state, step.approved) == (mine.state, mine.approved)
 
 
-def _apply(change: Change, commit: Commit, step: Step) -> None:
+def _apply(change: Change, commit: Commit, step: StoredStep) -> None:
     run, then = change.runs[ids.run_of(step.id)], commit.then
     _account(change, commit, step)
     if isinstance(then, Wait) and run.state == "open":
@@ -190,7 +190,7 @@ def _apply(change: Change, commit: Commit, step: Step) -> None:
         change.join(run)
 
 
-def _account(change: Change, commit: Commit, step: Step) -> None:
+def _account(change: Change, commit: Commit, step: StoredStep) -> None:
     tally = change.tally(step.id, step.owner)
     if step.state != commit.step.state:
         # The attempt was written off as lost, and has turned up after all.

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from sqlalchemy import select
 
-from turnmill.ledger.batches import BATCHES, Batch
+from turnmill.ledger.batches import BATCHES, StoredBatch
 from turnmill.ledger.tables import batches, evaluations
 from turnmill.ledger.transaction import Transaction
 
@@ -23,7 +23,7 @@ def report(tx: Transaction, batch: int) -> bytes | None:
     return found
 
 
-def listed(tx: Transaction) -> list[Batch]:
+def listed(tx: Transaction) -> list[StoredBatch]:
     """The batches that have a report, newest first."""
     scored = batches.c.id.in_(select(evaluations.c.batch_id)), batches.c.state != "deleting"
-    return tx.load(Batch, BATCHES.where(*scored).order_by(batches.c.id.desc()))
+    return tx.load(StoredBatch, BATCHES.where(*scored).order_by(batches.c.id.desc()))

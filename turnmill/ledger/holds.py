@@ -11,7 +11,7 @@ from turnmill.ledger import ids
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import batches, decisions, steps
 from turnmill.ledger.transaction import Transaction, within
-from turnmill.ledger.work import HOLDS, Hold, Step, Wait
+from turnmill.ledger.work import HOLDS, Hold, StoredStep, Wait
 from turnmill.tools import ToolResult
 
 Verdict = Literal["approved", "rejected", "supplied"]
@@ -68,7 +68,7 @@ def decide(
     return [step.id for step in waiting]
 
 
-def _settle(change: Change, step: Step, verdict: Verdict, text: str) -> None:
+def _settle(change: Change, step: StoredStep, verdict: Verdict, text: str) -> None:
     if verdict == "supplied":
         record = step.record(codec.dumps(ToolResult(text)), "ok", effect=True)
     else:

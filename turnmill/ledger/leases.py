@@ -18,7 +18,7 @@ from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import steps, tallies, workers
 from turnmill.ledger.transaction import Now, Transaction, among
-from turnmill.ledger.work import End, Step, Wait
+from turnmill.ledger.work import End, StoredStep, Wait
 from turnmill.tools import ToolResult
 
 LEASE = 15.0
@@ -37,16 +37,16 @@ class Offer(Struct):
     """What a worker serves. `agents` maps each agent's queue to what its tools accept."""
 
     agents: dict[str, dict[str, str]]
-    lanes: list[str] | None  # None is every lane
+    tool_queues: list[str] | None  # None is every queue
     concurrency: int
     only_batch: int | None = None
 
-    def serves(self, batch: int, queue: str, lane: str = "") -> bool:
-        in_lane = self.lanes is None or lane in self.lanes
-        return queue in self.agents and in_lane and self.only_batch in (None, batch)
+    def serves(self, batch: int, queue: str, tool_queue: str = "") -> bool:
+        in_queue = self.tool_queues is None or tool_queue in self.tool_queues
+        return queue in self.agents and in_queue and self.only_batch in (None, batch)
 
 
-class Worker(Struct):
+class WorkerInfo(Struct):
     id: str
     name: str
     offer: Offer
@@ -89,7 +89,7 @@ class Lease:
 
 
 def stamp(tx: Transaction, lease: str, group: int) -> bool:
-    """Number a group commit. The lock that this takes keeps a burial from crossing a claim."""
+    """Number a group commit. The lock that this takes keeps an expiry from crossing a claim."""
     seen_at = tx.scalar(_STAMP, lease=lease, group=group)
     if seen_at is not None:
         tx.now = seen_at
@@ -110,12 +110,12 @@ def beat(tx: Transaction, processes: Collection[str], *, dead: bool = False) -> 
     tx.execute(renew.values(seen_at=_KNOWN_DEAD if dead else Now()), processes=processes)
 
 
-def roll_call(tx: Transaction, database: Database) -> list[Worker]:
+def list_workers(tx: Transaction, database: Database) -> list[WorkerInfo]:
     found = []
     for id, name, offer, seen_at, now in tx.all(_WORKERS):
         alive = _is_locked(database, id) if database.file else now - seen_at < LEASE
         known_dead = not alive and (database.file is not None or seen_at == _KNOWN_DEAD)
-        found.append(Worker(id, name, codec.decode(offer, Offer), alive, known_dead))
+        found.append(WorkerInfo(id, name, codec.decode(offer, Offer), alive, known_dead))
     return found
 
 
@@ -129,7 +129,7 @@ def _is_locked(database: Database, lease: str) -> bool:
         return True
 
 
-def bury(tx: Transaction, lease: str, *, only_if_expired: bool = False) -> bool:
+def expire_lease(tx: Transaction, lease: str, *, only_if_expired: bool = False) -> bool:
     """End a lease: recover its steps and return its money. False if somebody else was first."""
     row = select(workers.c.id).where(workers.c.id == lease)
     if only_if_expired:
@@ -154,7 +154,7 @@ def recover(tx: Transaction, lease: str, keep: Container[str]) -> list[str]:
     return orphans
 
 
-def _crash(change: Change, step: Step) -> None:
+def _crash(change: Change, step: StoredStep) -> None:
     step.crashes += 1
     change.tally(step.id, step.owner).lost += step.reserved
     note = codec.dumps("Its worker stopped during this attempt.")
@@ -171,7 +171,7 @@ def _crash(change: Change, step: Step) -> None:
         change.put_back(step, Wait("crash", note=MAY_HAVE_GONE_THROUGH))
 
 
-def abandon(change: Change, dropped: Iterable[Step]) -> None:
+def abandon(change: Change, dropped: Iterable[StoredStep]) -> None:
     """Drop steps of a cancelled run, keeping the memory of calls that may have gone through."""
     for step in dropped:
         change.remove(step)

@@ -9,7 +9,7 @@ from turnmill.ledger.tables import ratings
 from turnmill.ledger.transaction import Transaction, columns
 
 
-class Rating(Struct):
+class StoredRating(Struct):
     batch_id: int
     row: int
     person: bytes
@@ -19,15 +19,17 @@ class Rating(Struct):
 
 def rate(tx: Transaction, batch: int, row: int, person: bytes, scores: bytes) -> None:
     """A person's later rating of a row replaces their earlier one."""
-    tx.write("replace", ratings, [Rating(batch, row, person, scores, tx.now)])
+    tx.write("replace", ratings, [StoredRating(batch, row, person, scores, tx.now)])
 
 
-def between(tx: Transaction, batch: int, first: int, last: int) -> dict[int, list[Rating]]:
+def between(tx: Transaction, batch: int, first: int, last: int) -> dict[int, list[StoredRating]]:
     """Each rated row's ratings, oldest first."""
     wanted = ratings.c.batch_id == batch, ratings.c.row.between(first, last)
-    query = select(*columns(ratings, Rating)).where(*wanted).order_by(ratings.c.row, ratings.c.at)
+    query = (
+        select(*columns(ratings, StoredRating)).where(*wanted).order_by(ratings.c.row, ratings.c.at)
+    )
     found = defaultdict(list)
-    for rating in tx.load(Rating, query):
+    for rating in tx.load(StoredRating, query):
         found[rating.row].append(rating)
     return dict(found)
 

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, func, or_, select
 
 from turnmill import codec
 from turnmill.ledger import claims, ids
-from turnmill.ledger.change import Run
+from turnmill.ledger.change import StoredRun
 from turnmill.ledger.holds import Decision
 from turnmill.ledger.tables import attempts, decisions, records, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -24,7 +24,7 @@ class StepGroup(Struct):
     state: str
     reason: Reason | None
     kind: Kind
-    lane: str
+    tool_queue: str
     count: int
     since: float
     reserved: int
@@ -68,12 +68,12 @@ class Family(Struct):
     decisions: list[Decision]
 
 
-_RUNS = select(*columns(runs, Run)).where(among(runs.c.id, "ids"))
+_RUNS = select(*columns(runs, StoredRun)).where(among(runs.c.id, "ids"))
 
 
 def step_groups(tx: Transaction, batch: int) -> list[StepGroup]:
     c = steps.c
-    alike = c.state, c.reason, c.kind, c.lane
+    alike = c.state, c.reason, c.kind, c.tool_queue
     sums = func.count(), func.min(c.since), func.sum(c.reserved), func.min(c.reserved)
     query = select(*alike, *sums).where(within(c.id, ids.batch_range(batch))).group_by(*alike)
     groups = tx.load(StepGroup, query)
@@ -116,12 +116,14 @@ def open_rows(tx: Transaction, batch: int) -> dict[int, bool]:
     return {row: holds[row] > 0 for row in sorted(holds)}
 
 
-def outcomes(tx: Transaction, batch: int, numbers: Sequence[int]) -> list[tuple[bytes, Run | None]]:
+def outcomes(
+    tx: Transaction, batch: int, numbers: Sequence[int]
+) -> list[tuple[bytes, StoredRun | None]]:
     """Each row's input, and its run if it has started."""
     keys = [ids.row_key(batch, number) for number in numbers]
     roots = [ids.root_run(batch, number) for number in numbers]
     inputs = claims.inputs(tx, keys)
-    started = {run.id: run for run in tx.load(Run, _RUNS, ids=roots)}
+    started = {run.id: run for run in tx.load(StoredRun, _RUNS, ids=roots)}
     return [(inputs[key], started.get(root)) for key, root in zip(keys, roots, strict=True)]
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from sqlalchemy import bindparam, select, update
 
 from turnmill.ledger import batches, ids
-from turnmill.ledger.batches import Batch
+from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import RING_AGAIN_AFTER, Change
 from turnmill.ledger.tables import batches as batch_table
 from turnmill.ledger.tables import runs, steps
@@ -25,8 +25,9 @@ _DUE = (
     .where(
         steps.c.due_at <= Now(),
         among(steps.c.batch_id, "batches"),
-        among(steps.c.lane, "lanes"),
-        (steps.c.state == "waiting") | ((steps.c.state == "ready") & among(steps.c.lane, "idle")),
+        among(steps.c.tool_queue, "tool_queues"),
+        (steps.c.state == "waiting")
+        | ((steps.c.state == "ready") & among(steps.c.tool_queue, "idle")),
     )
     .limit(bindparam("most"))
     .with_for_update(skip_locked=True)
@@ -47,9 +48,9 @@ class _Deferred(Struct):
     due_at: float
 
 
-def active(tx: Transaction, agents: Collection[str]) -> list[tuple[Batch, Tally]]:
+def active(tx: Transaction, agents: Collection[str]) -> list[tuple[StoredBatch, Tally]]:
     """The batches of these agents that have work to do, oldest first, with their totals."""
-    found = sorted(tx.load(Batch, _ACTIVE, agents=agents), key=lambda batch: batch.id)
+    found = sorted(tx.load(StoredBatch, _ACTIVE, agents=agents), key=lambda batch: batch.id)
     sums = totals(tx, (batch.id for batch in found))
     return [(batch, sums[batch.id]) for batch in found]
 
@@ -72,7 +73,7 @@ def admit(tx: Transaction, worker: str, batch_id: int, window: int, most: int) -
     return start_rows(tx, worker, batch, range(batch.admitted + 1, last + 1))
 
 
-def start_rows(tx: Transaction, worker: str, batch: Batch, rows: Iterable[int]) -> list[Ring]:
+def start_rows(tx: Transaction, worker: str, batch: StoredBatch, rows: Iterable[int]) -> list[Ring]:
     """Start rows, but for those that a pilot has started out of turn. Lock the batch first."""
     wanted = [ids.root_run(batch.id, row) for row in rows]
     started = set(tx.scalars(_STARTED, ids=wanted))
@@ -86,16 +87,16 @@ def start_rows(tx: Transaction, worker: str, batch: Batch, rows: Iterable[int]) 
 def take_due(
     tx: Transaction,
     batch_ids: Collection[int],
-    lanes: Collection[str],
+    tool_queues: Collection[str],
     idle: Collection[str],
     most: int,
 ) -> list[Ring]:
     """Make ready the steps whose wait is over, and pick the ready ones to ring for again.
 
-    A lost message looks like a queued one, so ready steps are rung again only in `idle` lanes,
-    whose queues are empty, and each time after twice as long.
+    A lost message looks like a queued one, so ready steps are rung again only in `idle` tool
+    queues, which are empty, and each time after twice as long.
     """
-    due = tx.all(_DUE, batches=batch_ids, lanes=lanes, idle=idle, most=most)
+    due = tx.all(_DUE, batches=batch_ids, tool_queues=tool_queues, idle=idle, most=most)
     rung = [_Rung(step.id, tx.now + _patience(step.rings), step.rings + 1) for step in due]
     tx.write("update", steps, rung)
     return [Ring(*step[:-1]) for step in due]

@@ -124,7 +124,7 @@ class StepRow(LedgerModel, table=True):
     batch_id: int
     kind: str  # infer, tool, reconcile or child
     name: str  # a tool's path
-    lane: str  # the tool's own queue, if it has one
+    tool_queue: str  # the tool's own queue, if it has one
     input: bytes | None
     repeatable: bool
     state: str  # ready, running or waiting

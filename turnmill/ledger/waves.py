@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Update, and_, delete, select, update
 from turnmill.ledger import allowances, batches, claims, ids, leases
 from turnmill.ledger.tables import steps, tallies, waves
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import History, Step
+from turnmill.ledger.work import History, StoredStep
 
 
 class Wave(Struct):
@@ -35,10 +35,10 @@ def remote_ids(tx: Transaction) -> set[str]:
     return set(tx.scalars(select(waves.c.remote_id)))
 
 
-def pooled(tx: Transaction, batch: int) -> list[Step]:
+def pooled(tx: Transaction, batch: int) -> list[StoredStep]:
     """Those of the runs that have got furthest come first."""
-    query = select(*columns(steps, Step)).where(within(steps.c.id, ids.batch_range(batch)))
-    found = tx.load(Step, query.where(steps.c.reason == "pool"))
+    query = select(*columns(steps, StoredStep)).where(within(steps.c.id, ids.batch_range(batch)))
+    found = tx.load(StoredStep, query.where(steps.c.reason == "pool"))
     return sorted(found, key=lambda step: (-ids.place_of(step.id)[0], ids.row_of(step.id)))
 
 
@@ -53,11 +53,11 @@ def steps_of(tx: Transaction, wave: Wave) -> list[str]:
 
 def with_histories(
     tx: Transaction, step_ids: Collection[str], wave: Wave | None = None
-) -> list[tuple[Step, History]]:
+) -> list[tuple[StoredStep, History]]:
     """Those of the steps that are still in the wave or, without one, in the pool."""
     still_there = _of_wave(wave) if wave else steps.c.reason == "pool"
-    query = select(*columns(steps, Step)).where(among(steps.c.id, "ids"), still_there)
-    found = tx.load(Step, query, ids=step_ids)
+    query = select(*columns(steps, StoredStep)).where(among(steps.c.id, "ids"), still_there)
+    found = tx.load(StoredStep, query, ids=step_ids)
     histories = claims.histories(tx, {ids.run_of(step.id): None for step in found})
     return [(step, histories[ids.run_of(step.id)]) for step in found]
 

@@ -28,7 +28,7 @@ Outcome = Literal[
 ]
 
 
-class Step(Struct):
+class StoredStep(Struct):
     """A live step. `owner` and `attempt` are the fence: its commit must show the same two."""
 
     id: str
@@ -103,7 +103,7 @@ class Take(Struct):
 class Work(Struct):
     """A step, with what was asked for beside it. `taken_at` is by this process's own clock."""
 
-    step: Step
+    step: StoredStep
     taken_at: float
     history: History | None = None
     row: bytes | None = None
@@ -116,7 +116,7 @@ class NewStep(Struct):
     position: int = 0
     name: str = ""
     input: bytes | None = None
-    lane: str = ""
+    tool_queue: str = ""
     repeatable: bool = True
     hold: Hold | None = None
     note: str | None = None
@@ -178,7 +178,7 @@ class Wait(Struct):
 class Commit(Struct):
     """All that a step did. With no `then`, it joins its turn."""
 
-    step: Step
+    step: StoredStep
     then: Turn | End | Wait | None = None
     records: list[Record] = []
     bill: Bill | None = None
@@ -194,5 +194,5 @@ class Ring(Struct):
     batch_id: int
     kind: Kind
     name: str
-    lane: str
+    tool_queue: str
     crashes: int = 0

@@ -3,7 +3,7 @@
 from turnmill.errors import DefinitionError
 
 try:
-    from turnmill.memory.attaching import Memory
+    from turnmill.memory.agent_memory import Memory
     from turnmill.memory.store import Match, MemoryStore
 except ModuleNotFoundError as error:
     raise DefinitionError(

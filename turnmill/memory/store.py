@@ -10,13 +10,13 @@ import numpy as np
 from msgspec import Struct
 
 from turnmill import codec
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
 from turnmill.errors import InputError
 from turnmill.ledger import memories
 from turnmill.ledger.memories import Namespace, Vectors
 from turnmill.ledger.transaction import Transaction
 from turnmill.memory.documents import chunks
-from turnmill.memory.embedding import DEFAULT_EMBEDDER, Embedder
+from turnmill.memory.embedders import DEFAULT_EMBEDDER, Embedder
 from turnmill.providers import Model
 
 MAX_MATCHES = 100
@@ -38,9 +38,11 @@ class Match(Struct):
 class MemoryStore:
     """The memories in the ledger that the environment names."""
 
-    def __init__(self, embedder: str | Model = DEFAULT_EMBEDDER, site: Site | None = None) -> None:
+    def __init__(
+        self, embedder: str | Model = DEFAULT_EMBEDDER, deployment: Deployment | None = None
+    ) -> None:
         self.embedder = Embedder(embedder)
-        self._site = site or Site.from_environment()
+        self._site = deployment or Deployment.from_environment()
 
     def add(self, text: str, *, namespace: str = "default", source: str = "") -> int:
         """Store a text, and return how many of its chunks were new.

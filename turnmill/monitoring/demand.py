@@ -15,7 +15,7 @@ def is_queued(group: StepGroup) -> bool:
 
 
 def startable(steps: Sequence[StepGroup], new_rows: int, quota_used: float) -> Counter[str]:
-    """The steps of a running batch that could be in flight, by lane.
+    """The steps of a running batch that could be in flight, by tool queue.
 
     `new_rows` are those that may be admitted, and `quota_used` is the share in use of the batch's
     tightest rate limit.
@@ -24,8 +24,8 @@ def startable(steps: Sequence[StepGroup], new_rows: int, quota_used: float) -> C
     running = held_back = 0
     for group in steps:
         if group.state == "running" or is_queued(group):
-            wanted[group.lane] += group.count
-            running += group.count * (group.state == "running" and not group.lane)
+            wanted[group.tool_queue] += group.count
+            running += group.count * (group.state == "running" and not group.tool_queue)
         elif group.reason not in (*HOLDS, "child"):
             held_back += group.count
     if held_back > _HELD_BACK_SHARE * running:
@@ -33,4 +33,4 @@ def startable(steps: Sequence[StepGroup], new_rows: int, quota_used: float) -> C
     elif quota_used:
         wanted[""] = int(min(wanted[""], running / min(quota_used, 1)))
     # Even a batch that only waits needs a worker, to notice that the wait is over.
-    return Counter({lane: max(1, count) for lane, count in wanted.items()})
+    return Counter({tool_queue: max(1, count) for tool_queue, count in wanted.items()})

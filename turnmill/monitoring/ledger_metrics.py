@@ -6,7 +6,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.ledger import batches, leases
 from turnmill.ledger.database import Database
@@ -15,7 +15,7 @@ from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS
 from turnmill.money import usd
 from turnmill.monitoring.demand import is_queued, startable
-from turnmill.orchestrator.window import affordable
+from turnmill.orchestrator.budget.window import affordable
 
 # These bound the values of the `batch` label, however many batches the ledger holds.
 MOST_OPEN = 100
@@ -23,11 +23,11 @@ MOST_ENDED = 10
 _THROTTLED_FOR = 15.0
 
 
-def render(site: Site) -> bytes:
+def render(deployment: Deployment) -> bytes:
     """Raises ServerError if the ledger is away, so that the scrape fails and shows no zeros."""
     gauges = _Gauges()
-    if site.has_ledger:
-        site.database.read(gauges.fill, site.database)
+    if deployment.has_ledger:
+        deployment.database.read(gauges.fill, deployment.database)
     return generate_latest(gauges.registry)
 
 
@@ -60,7 +60,7 @@ class _Gauges:
         self.budget_used = batch("budget_used_ratio", "Share of it billed or possibly lost.")
 
     def fill(self, tx: Transaction, database: Database) -> None:
-        alive = [worker for worker in leases.roll_call(tx, database) if worker.alive]
+        alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.workers.set(len(alive))
         self.slots.set(sum(worker.offer.concurrency for worker in alive))
         listed = batches.listed(tx)
@@ -89,8 +89,8 @@ class _Gauges:
                 for quota in progress.quotas
             )
             wanted = startable(progress.steps, _new_rows(progress), 1 if throttled else used)
-        for lane, count in wanted.items():
-            self.startable.labels(status.agent, lane or "default").inc(count)
+        for tool_queue, count in wanted.items():
+            self.startable.labels(status.agent, tool_queue or "default").inc(count)
 
     def _add_progress(self, steps: Sequence[StepGroup], status: BatchStatus, now: float) -> None:
         def age(groups: list[StepGroup]) -> float:

@@ -12,12 +12,12 @@ from turnmill.agents.member import AnyAgent
 from turnmill.ledger import ids
 from turnmill.ledger.database import Database
 from turnmill.ledger.leases import Offer
-from turnmill.orchestrator.calling import call_tool
+from turnmill.orchestrator.budget.local import LeaseEnded
 from turnmill.orchestrator.housekeeping import Housekeeper
-from turnmill.orchestrator.inferring import infer
 from turnmill.orchestrator.observer import Observer
-from turnmill.orchestrator.purse import LeaseEnded
-from turnmill.orchestrator.reconciling import reconcile
+from turnmill.orchestrator.steps.infer import infer
+from turnmill.orchestrator.steps.reconcile import reconcile
+from turnmill.orchestrator.steps.tool import call_tool
 from turnmill.orchestrator.worker import Broker, Worker, queue_name
 
 log = logging.getLogger(__name__)
@@ -29,17 +29,23 @@ _LULL = 0.01
 def offer_of(
     agents: Sequence[AnyAgent[Any]],
     concurrency: int,
-    lanes: Sequence[str] | None,
+    tool_queues: Sequence[str] | None,
     only_batch: int | None = None,
 ) -> Offer:
     definitions = [Definition.of(agent) for agent in agents]
     interfaces = {definition.queue: definition.interface for definition in definitions}
-    return Offer(interfaces, None if lanes is None else list(lanes), concurrency, only_batch)
+    return Offer(
+        interfaces, None if tool_queues is None else list(tool_queues), concurrency, only_batch
+    )
 
 
 def queues_of(database: Database, offer: Offer) -> list[str]:
-    lanes = offer.lanes or [""]
-    return [queue_name(database.token, queue, lane) for queue in offer.agents for lane in lanes]
+    tool_queues = offer.tool_queues or [""]
+    return [
+        queue_name(database.token, queue, tool_queue)
+        for queue in offer.agents
+        for tool_queue in tool_queues
+    ]
 
 
 class Engine:

@@ -13,14 +13,14 @@ from turnmill.agents.definition import Definition, misfits
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches, holds, leases, schedule
-from turnmill.ledger.batches import Batch, Options
+from turnmill.ledger.batches import BatchOptions, StoredBatch
 from turnmill.ledger.change import RING_AGAIN_AFTER
 from turnmill.ledger.leases import Lease, Offer
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Ring
-from turnmill.orchestrator.admission import admit
-from turnmill.orchestrator.job import Job
+from turnmill.orchestrator.budget.admission import admit
+from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Housekeeper:
         self._worker, self._session = worker, worker.session
         self._agents, self._offer, self._name, self._process = agents, offer, name, process
         self._lease: Lease | None = None
-        self._peers: list[leases.Worker] = []
+        self._peers: list[leases.WorkerInfo] = []
         self._left_alone: set[int] = set()
         self._scan_at = self._release_at = 0.0
         self._surveyed: asyncio.Future[None] | None = None
@@ -111,11 +111,13 @@ class Housekeeper:
             mine = [job for job in jobs if self._offer.serves(job.batch.id, job.batch.queue)]
             await admit(worker, mine, self._capacity)
 
-    def _survey(self, tx: Transaction) -> tuple[list[leases.Worker], list[tuple[Batch, Tally]]]:
+    def _survey(
+        self, tx: Transaction
+    ) -> tuple[list[leases.WorkerInfo], list[tuple[StoredBatch, Tally]]]:
         names = {agent.name for agent in self._agents.values()}
-        return leases.roll_call(tx, self._session.database), schedule.active(tx, names)
+        return leases.list_workers(tx, self._session.database), schedule.active(tx, names)
 
-    async def _adopt(self, active: list[tuple[Batch, Tally]]) -> None:
+    async def _adopt(self, active: list[tuple[StoredBatch, Tally]]) -> None:
         worker, jobs = self._worker, {}
         for batch, tally in active:
             if self._offer.only_batch not in (None, batch.id):
@@ -128,7 +130,10 @@ class Housekeeper:
                 # It was submitted again, perhaps with other prices, ceilings or addresses.
                 worker.retire(job)
                 await self._session.flush()
-                if job.options.rehearsal and not codec.decode(batch.options, Options).rehearsal:
+                if (
+                    job.options.rehearsal
+                    and not codec.decode(batch.options, BatchOptions).rehearsal
+                ):
                     # This worker may have gone on holding calls until it heard.
                     await self._session.write(holds.end_rehearsal, batch.id)
                 await self._session.write(schedule.ring_soon, batch.id)
@@ -140,7 +145,7 @@ class Housekeeper:
             worker.retire(job)
         worker.jobs = jobs
 
-    async def _load(self, batch: Batch) -> Job | None:
+    async def _load(self, batch: StoredBatch) -> ServedBatch | None:
         if batch.id in self._left_alone:
             return None
         stored = await self._session.read(batches.definition, batch.id)
@@ -150,7 +155,7 @@ class Housekeeper:
         if agent := self._agents.get(batch.queue):
             # What came due while nobody served this batch should not wait for the next scan.
             self._scan_at = 0
-            return Job(batch, definition, agent)
+            return ServedBatch(batch, definition, agent)
         self._left_alone.add(batch.id)
         mine = next(queue for queue, agent in self._agents.items() if agent.name == batch.agent)
         why = "; ".join(misfits(definition.interface, self._offer.agents[mine]))
@@ -177,7 +182,7 @@ class Housekeeper:
                 self._scan_at = 0
 
     def _bury(self, tx: Transaction, lease: str, offer: Offer, only_if_expired: bool) -> bool:
-        if not leases.bury(tx, lease, only_if_expired=only_if_expired):
+        if not leases.expire_lease(tx, lease, only_if_expired=only_if_expired):
             return False
         # It may have taken messages for steps that it had not yet claimed.
         for batch, _ in schedule.active(tx, {queue.partition(".")[0] for queue in offer.agents}):
@@ -194,7 +199,7 @@ class Housekeeper:
         if seconds:
             await self._session.write(schedule.defer_rings, seconds)
 
-    def _capacity(self, job: Job) -> int:
+    def _capacity(self, job: ServedBatch) -> int:
         offers = (peer.offer for peer in self._peers if peer.alive)
         return sum(o.concurrency for o in offers if o.serves(job.batch.id, job.batch.queue))
 
@@ -215,28 +220,34 @@ class Housekeeper:
         for jobs in by_queue.values():
             await self._ring_queue(jobs)
 
-    async def _ring_queue(self, jobs: list[Job]) -> None:
+    async def _ring_queue(self, jobs: list[ServedBatch]) -> None:
         worker, job, batch_ids = self._worker, jobs[0], [job.batch.id for job in jobs]
-        lanes = sorted({"", *(tool.queue or "" for tool in job.tools.values())})
-        depths = await worker.broker.depths([worker.queue(job, lane) for lane in lanes])
+        tool_queues = sorted({"", *(tool.queue or "" for tool in job.tools.values())})
+        depths = await worker.broker.depths(
+            [worker.queue(job, tool_queue) for tool_queue in tool_queues]
+        )
         if depths is None:
             return
-        waiting, most = dict(zip(lanes, depths, strict=True)), worker.concurrency
-        roomy = [lane for lane in lanes if waiting[lane] <= 2 * self._capacity(job)]
-        idle = [lane for lane in lanes if not waiting[lane]]
+        waiting, most = dict(zip(tool_queues, depths, strict=True)), worker.concurrency
+        roomy = [
+            tool_queue
+            for tool_queue in tool_queues
+            if waiting[tool_queue] <= 2 * self._capacity(job)
+        ]
+        idle = [tool_queue for tool_queue in tool_queues if not waiting[tool_queue]]
         if await self._ring_some(batch_ids, roomy, idle, most) >= most:
             self._scan_at = 0
-        if crowded := [lane for lane in lanes if lane not in roomy]:
+        if saturated := [tool_queue for tool_queue in tool_queues if tool_queue not in roomy]:
             # Such a queue may stay long for the whole batch, so due steps trickle into it.
-            await self._ring_some(batch_ids, crowded, [], most // 10 + 1)
+            await self._ring_some(batch_ids, saturated, [], most // 10 + 1)
 
     async def _ring_some(
-        self, batch_ids: list[int], lanes: list[str], idle: list[str], most: int
+        self, batch_ids: list[int], tool_queues: list[str], idle: list[str], most: int
     ) -> int:
         # Gathered over all tries: after a lost reply, the next try finds these no longer due.
         rings: list[Ring] = []
         await self._session.write(
-            lambda tx: rings.extend(schedule.take_due(tx, batch_ids, lanes, idle, most))
+            lambda tx: rings.extend(schedule.take_due(tx, batch_ids, tool_queues, idle, most))
         )
         self._worker.ring(rings)
         return len(rings)

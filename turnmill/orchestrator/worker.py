@@ -18,12 +18,12 @@ from turnmill.ledger.batches import Pause
 from turnmill.ledger.database import Database
 from turnmill.ledger.session import Session
 from turnmill.ledger.work import Commit, End, Ring, Take, Turn, Wait, Work
-from turnmill.orchestrator.job import Job, Voice
+from turnmill.orchestrator.budget.local import LocalBudget
 from turnmill.orchestrator.observer import Observer
-from turnmill.orchestrator.purse import Purse
 from turnmill.orchestrator.quota.limiter import Limiter
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.retries import APART_AFTER
+from turnmill.orchestrator.served import ModelBinding, ServedBatch
 from turnmill.orchestrator.slots import Share, Slots
 from turnmill.providers import Client, Model
 from turnmill.tools import Tool
@@ -49,8 +49,8 @@ class Broker(Protocol):
         """The worker may now have room for more messages."""
 
 
-def queue_name(ledger: str, queue: str, lane: str = "") -> str:
-    return f"turnmill.{ledger}.{queue}.{lane}".removesuffix(".")
+def queue_name(ledger: str, queue: str, tool_queue: str = "") -> str:
+    return f"turnmill.{ledger}.{queue}.{tool_queue}".removesuffix(".")
 
 
 @dataclass(slots=True)
@@ -73,8 +73,8 @@ class Worker:
         self.session = Session(database, self.ring, self._spacing, observer.group_committed)
         slots = Slots(concurrency)
         self.slot, self._all_slots = Share(slots, 1), Share(slots, concurrency)
-        self.jobs: dict[int, Job] = {}
-        self.purses: dict[int, Purse] = {}
+        self.jobs: dict[int, ServedBatch] = {}
+        self.purses: dict[int, LocalBudget] = {}
         self.live: set[str] = set()
         self.parked: dict[str, Parked] = {}
         self.draining = False
@@ -111,9 +111,9 @@ class Worker:
         """A step that may be what kills workers gets the process to itself."""
         return self._all_slots if crashes >= APART_AFTER else self.slot
 
-    def purse(self, job: Job) -> Purse:
+    def purse(self, job: ServedBatch) -> LocalBudget:
         if job.batch.id not in self.purses:
-            self.purses[job.batch.id] = Purse(self.session, job.batch.id)
+            self.purses[job.batch.id] = LocalBudget(self.session, job.batch.id)
         return self.purses[job.batch.id]
 
     def tool_slots(self, tool: Tool) -> tuple[Slots, asyncio.Lock]:
@@ -128,29 +128,29 @@ class Worker:
             self._clients[key] = Client(model, self.concurrency)
         return self._clients[key]
 
-    def line(self, voice: Voice) -> tuple[Client, Limiter]:
-        client = self._clients.get(voice.address) or self.client(voice.setup.model)
+    def line(self, binding: ModelBinding) -> tuple[Client, Limiter]:
+        client = self._clients.get(binding.address) or self.client(binding.setup.model)
         key = client.account, client.model.id
         if key not in self._limiters:
             self._limiters[key] = Limiter(self.session, *key)
         return client, self._limiters[key]
 
-    def queue(self, job: Job, lane: str) -> str:
-        return queue_name(self.session.database.token, job.batch.queue, lane)
+    def queue(self, job: ServedBatch, tool_queue: str) -> str:
+        return queue_name(self.session.database.token, job.batch.queue, tool_queue)
 
     def ring(self, rings: Sequence[Ring]) -> None:
         grouped = defaultdict(list)
         for ring in rings:
-            grouped[ring.batch_id, ring.lane].append(ring)
-        for (batch, lane), group in grouped.items():
+            grouped[ring.batch_id, ring.tool_queue].append(ring)
+        for (batch, tool_queue), group in grouped.items():
             # A batch that is paused is rung for again when it is resumed.
             if job := self.jobs.get(batch):
-                self.broker.ring(self.queue(job, lane), job.batch.name, group)
+                self.broker.ring(self.queue(job, tool_queue), job.batch.name, group)
 
     async def claim(self, take: Take) -> Work | None:
         return None if self.draining else await self.session.take(take)
 
-    async def commit(self, job: Job, commit: Commit, replay: Replay | None = None) -> bool:
+    async def commit(self, job: ServedBatch, commit: Commit, replay: Replay | None = None) -> bool:
         if not await self.session.commit(commit):
             return False
         self.observer.committed(job.batch.name, commit)
@@ -176,7 +176,7 @@ class Worker:
             heapq.heappop(self.due_at)
         return len(self.due_at) < count
 
-    async def pause(self, job: Job, why: Pause) -> None:
+    async def pause(self, job: ServedBatch, why: Pause) -> None:
         # A call that began before an earlier pause holds an old job, and must not undo a resume.
         if self.jobs.get(job.batch.id) is job:
             self.retire(job)
@@ -184,7 +184,7 @@ class Worker:
             with suppress(TurnmillError):
                 await self.session.write(control.pause, job.batch.id, why)
 
-    def retire(self, job: Job) -> None:
+    def retire(self, job: ServedBatch) -> None:
         """Stop serving a job. Its parked tasks give up their places in line for money and quota."""
         if self.jobs.get(job.batch.id) is job:
             del self.jobs[job.batch.id]
@@ -206,7 +206,7 @@ class Worker:
         while self.purses:
             self.purses.popitem()[1].close()
 
-    async def _row_ended(self, job: Job, end: End) -> None:
+    async def _row_ended(self, job: ServedBatch, end: End) -> None:
         self.rows_ended += 1
         if self.rows_ended * 10 >= min(self.concurrency, job.tally.running):
             self.chores.set()

@@ -100,7 +100,7 @@ def _call_ids(echo: list[Json]) -> list[str]:
 def _message(turn: history.Turn) -> Json:
     if isinstance(turn, Said):
         return {"role": turn.role, "content": _content(turn.text, turn.media)}
-    if isinstance(turn, history.Replayed):
+    if isinstance(turn, history.EchoedReply):
         return {"role": "assistant", "content": _replay(turn)}
     blocks: list[Json] = []
     after: list[Json] = []
@@ -116,7 +116,7 @@ def _message(turn: history.Turn) -> Json:
     return {"role": "user", "content": blocks + after}
 
 
-def _replay(turn: history.Replayed) -> list[Json]:
+def _replay(turn: history.EchoedReply) -> list[Json]:
     ids = iter(turn.ids)
     blocks = [b | {"id": next(ids)} if b["type"] == "tool_use" else b for b in turn.reply.echo]
     resumed = not turn.interrupted and (turn.reply.stop == "pause" or bool(turn.ids))

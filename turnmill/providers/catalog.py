@@ -10,17 +10,17 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 
-class Listing(NamedTuple):
+class CatalogEntry(NamedTuple):
     provider: str
     info: "ModelInfo"
 
 
-def listing(model: Model) -> Listing | None:
+def listing(model: Model) -> CatalogEntry | None:
     return _find(model.vendor, model.id, model.endpoint)
 
 
 @lru_cache(maxsize=256)
-def _find(vendor: str, name: str, endpoint: str | None) -> Listing | None:
+def _find(vendor: str, name: str, endpoint: str | None) -> CatalogEntry | None:
     from genai_prices.data_snapshot import get_snapshot
 
     snapshot = get_snapshot()
@@ -34,7 +34,7 @@ def _find(vendor: str, name: str, endpoint: str | None) -> Listing | None:
         maker = "anthropic" if name.startswith("claude") else "openai"
         provider = snapshot.find_provider(None, maker, None)
     info = provider.find_model(name.lower(), all_providers=snapshot.providers)
-    return Listing(provider.id, info) if info else None
+    return CatalogEntry(provider.id, info) if info else None
 
 
 def made_by(model: Model, *providers: str) -> bool:

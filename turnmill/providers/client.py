@@ -85,7 +85,7 @@ class Client:
         except _MALFORMED:
             message = f"{self._url} did not answer in the {self.model.format} format: "
             message = scrubbed(message + raw.decode(errors="replace"), self._key)
-            failure = ProviderError("passing", message, maybe_billed=True)
+            failure = ProviderError("transient", message, maybe_billed=True)
         raise refusal(200, headers, raw, self._key, began=True) if error_in(raw) else failure
 
     async def guarded(self, call: Awaitable[T], deadline: float = _DEADLINE) -> T:
@@ -111,7 +111,7 @@ class Client:
             return refusal(response.status_code, headers, response.content, self._key)
         if type(error) is TimeoutError:
             message = f"{self._url} gave no whole reply within {deadline:g} s."
-            return ProviderError("passing", message, maybe_billed=True, overloaded=True)
+            return ProviderError("transient", message, maybe_billed=True, overloaded=True)
         causes: list[BaseException] = [error]
         while cause := causes[-1].__cause__:
             causes.append(cause)
@@ -120,7 +120,7 @@ class Client:
         what = "The call to {} broke off" if sent else "Cannot connect to {}"
         message = f"{what.format(self._url)}: {type(cause).__name__}: {cause}"
         message = scrubbed(message, self._key)
-        return ProviderError("passing", message, maybe_billed=sent, unreachable=not sent)
+        return ProviderError("transient", message, maybe_billed=sent, unreachable=not sent)
 
 
 async def _events(response: "httpx2.Response") -> AsyncIterator[Json]:

@@ -127,13 +127,13 @@ class ProviderError(Exception):
     """A call that gave no reply. It holds no key and nothing of the SDK's own exception.
 
     `maybe_billed` says that the provider may have done the work all the same. `overloaded` marks
-    the passing errors that fewer calls at once would help, and `unreachable` those that never
+    the transient errors that fewer calls at once would help, and `unreachable` those that never
     made a connection.
     """
 
     def __init__(
         self,
-        kind: Literal["throttled", "passing", "row", "account"],
+        kind: Literal["throttled", "transient", "row", "account"],
         message: str,
         *,
         retry_after: float | None = None,

@@ -70,7 +70,7 @@ def refusal(
         should_retry != "false" and (status in (408, 409) or status >= 500)
     ):
         return ProviderError(
-            "passing",
+            "transient",
             message,
             retry_after=retry_after(headers),
             maybe_billed=maybe_billed,
@@ -115,8 +115,8 @@ def scrubbed(text: str, key: str | None) -> str:
 
 def unfinished(reason: str | None) -> ProviderError:
     message = f"The reply ended without a known stop reason ({reason!r:.60})."
-    return ProviderError("passing", message, maybe_billed=True)
+    return ProviderError("transient", message, maybe_billed=True)
 
 
 def cut_stream() -> ProviderError:
-    return ProviderError("passing", "The stream ended before the reply did.", maybe_billed=True)
+    return ProviderError("transient", "The stream ended before the reply did.", maybe_billed=True)

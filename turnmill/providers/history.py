@@ -19,7 +19,7 @@ _GO_ON = Said("user", "Continue.")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-class Replayed(Struct):
+class EchoedReply(Struct):
     """A reply, with an id for each of its calls that is unique in the conversation.
 
     `interrupted` says that a person spoke before the model's next turn.
@@ -34,7 +34,7 @@ class Results(Struct):
     results: list[tuple[str, Observation]]
 
 
-Turn = Said | Replayed | Results
+Turn = Said | EchoedReply | Results
 
 
 def turns(
@@ -63,7 +63,7 @@ def turns(
         following = list(messages[index + 1 : index + 3])
         observed = following[0] if following and isinstance(following[0], list) else []
         spoken = next((m for m in following if not isinstance(m, list)), None)
-        yield Replayed(message, ids, interrupted=isinstance(spoken, Said))
+        yield EchoedReply(message, ids, interrupted=isinstance(spoken, Said))
         if ids:
             yield Results(list(zip(ids, observed + [_NOT_RUN] * len(ids), strict=False)))
         prompted = bool(ids) or (message.stop == "pause" and bool(message.echo))

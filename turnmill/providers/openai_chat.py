@@ -71,7 +71,7 @@ def _call_ids(echo: list[Json]) -> list[str]:
 def _messages(turn: history.Turn) -> list[Json]:
     if isinstance(turn, Said):
         return [{"role": turn.role, "content": _content(history.visible(turn.text), turn.media)}]
-    if isinstance(turn, history.Replayed):
+    if isinstance(turn, history.EchoedReply):
         [message] = turn.reply.echo
         if not turn.ids:
             return [message]

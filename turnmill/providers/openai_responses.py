@@ -72,7 +72,7 @@ def _call_ids(echo: list[Json]) -> list[str]:
 def _items(turn: history.Turn) -> list[Json]:
     if isinstance(turn, Said):
         return [_message(turn.role, _content(history.visible(turn.text), turn.media))]
-    if isinstance(turn, history.Replayed):
+    if isinstance(turn, history.EchoedReply):
         ids = iter(turn.ids)
         return [
             item | {"call_id": next(ids)} if item["type"] == "function_call" else item

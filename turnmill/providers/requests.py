@@ -14,7 +14,7 @@ from turnmill.codec import Json, decode, dumps
 from turnmill.media import Media
 from turnmill.providers.catalog import listed_window
 from turnmill.providers.exchange import Request, Said, Setup, Usage
-from turnmill.providers.history import Replayed, Turn
+from turnmill.providers.history import EchoedReply, Turn
 from turnmill.providers.prices import tariff
 
 PDF = "application/pdf"
@@ -89,7 +89,7 @@ def request(
     unmeasured: list[Media] = []
     any_media = False
     for turn in turns:
-        if isinstance(turn, Replayed):
+        if isinstance(turn, EchoedReply):
             if any_media and (usage := turn.reply.usage) and usage.all_input_tokens:
                 measured, unmeasured = usage.all_input_tokens, []
             continue

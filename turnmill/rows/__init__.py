@@ -3,9 +3,9 @@
 from turnmill.rows.attachments import load_attachments
 from turnmill.rows.columns import find_column
 from turnmill.rows.folders import write_folders
-from turnmill.rows.reading import Rows, read_rows
+from turnmill.rows.reader import Rows, read_rows
 from turnmill.rows.records import Result, Row, RowError, Status
-from turnmill.rows.writing import check_capacity, check_destination, write_lines, write_results
+from turnmill.rows.writer import check_capacity, check_destination, write_lines, write_results
 
 __all__ = [
     "Result",

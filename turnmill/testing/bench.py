@@ -10,8 +10,8 @@ from typing import Any, Self
 from msgspec import structs
 
 from turnmill.agents.member import AnyAgent
-from turnmill.api.running import RunOptions, enter
-from turnmill.api.settings import Site
+from turnmill.api.deployment import Deployment
+from turnmill.api.entry import RunOptions, enter
 from turnmill.codec import Json
 from turnmill.evaluation.fakes import made_safe
 from turnmill.evaluation.traces import Trace, trace
@@ -33,7 +33,7 @@ class Bench:
         self._numbers = count(1)
         with ExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="turnmill-"))
-            self._site = Site(f"sqlite:///{folder}/ledger.db")
+            self._site = Deployment(f"sqlite:///{folder}/ledger.db")
             stack.callback(self._site.database.close)
             # With no cache, a run costs the same whichever tests came before it.
             simulator = Simulator("", api_key=None, keep_bodies=False, cache_ttl=0)

@@ -15,7 +15,7 @@ from typing_extensions import ParamSpec, TypeVar
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.tools.arguments import check_finite, from_schema, from_signature
-from turnmill.tools.options import Options, approval_rule, check_name, check_options
+from turnmill.tools.options import ToolOptions, approval_rule, check_name, check_options
 from turnmill.tools.results import ToolError, ToolResult, attempt, raised, returned
 from turnmill.tools.threads import on_thread
 from turnmill.tools.workspace import ToolContext
@@ -41,7 +41,7 @@ class Tool(Generic[P, R]):
         name: str | None = None,
         description: str | None = None,
         schema: Json | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -174,7 +174,7 @@ def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
 def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, **options: Unpack[Options]
+    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool of a plain or async function, from its type hints and docstring."""

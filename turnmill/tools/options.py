@@ -14,7 +14,7 @@ Approval = bool | Callable[..., object]
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
-class Options(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     timeout: float
@@ -34,11 +34,11 @@ def check_name(what: str, name: object) -> None:
         )
 
 
-def check_options(name: str, options: Options) -> None:
+def check_options(name: str, options: ToolOptions) -> None:
     given: dict[str, Any] = dict(options)
     for key, value in given.items():
-        if key not in Options.__annotations__:
-            known = ", ".join(Options.__annotations__)
+        if key not in ToolOptions.__annotations__:
+            known = ", ".join(ToolOptions.__annotations__)
             raise DefinitionError(f"Tool {name} has an unknown option {key}. Choose from {known}.")
         if value is None and key in ("fleet_concurrency", "per_minute", "queue", "approval"):
             continue

@@ -14,7 +14,7 @@ import redis.asyncio
 from turnmill import codec
 from turnmill.errors import ServerError, TurnmillError
 from turnmill.ledger import ids
-from turnmill.ledger.batches import Batch
+from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.worker import queue_name
 from turnmill.tools.redaction import redact
@@ -101,7 +101,7 @@ def check_broker(url: str) -> None:
         raise ServerError(redact(f"Cannot use the broker {url}: {error}")) from None
 
 
-def announce(url: str, ledger: str, batch: Batch) -> None:
+def announce(url: str, ledger: str, batch: StoredBatch) -> None:
     """Have a worker look at a batch now. If this is lost, each looks within a second anyway."""
     ring = Ring(ids.root_run(batch.id, 0), batch.id, "reconcile", "", "")
     queue = queue_name(ledger, batch.queue)

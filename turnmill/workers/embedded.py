@@ -31,7 +31,7 @@ from turnmill.workers.app import engines
 from turnmill.workers.brokers import MemoryBroker
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox, MemoryTransport
-from turnmill.workers.heart import Heart
+from turnmill.workers.heartbeat import Heartbeat
 
 GRACE = 30.0
 _LOOK_EVERY = 0.25
@@ -101,7 +101,7 @@ class EmbeddedWorker:
         )
         engines[route] = engine
         self._intake.notice_room()
-        heart = Heart(self._database, route)
+        heartbeat = Heartbeat(self._database, route)
         working = asyncio.create_task(self._until_settled(engine))
         session, grace = engine.worker.session, GRACE
         try:
@@ -117,7 +117,7 @@ class EmbeddedWorker:
             try:
                 await engine.stop(grace)
             finally:
-                heart.stop()
+                heartbeat.stop()
                 del engines[route]
 
     async def _until_settled(self, engine: Engine) -> None:

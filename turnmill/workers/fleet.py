@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from turnmill.agents.importing import load_agent
+from turnmill.agents.importer import load_agent
 from turnmill.errors import ServerError
 from turnmill.ledger.database import Database
 from turnmill.orchestrator.engine import Engine, offer_of, queues_of
@@ -18,7 +18,7 @@ from turnmill.workers.app import FLEET, engines
 from turnmill.workers.brokers import REDIS_OPTIONS, MemoryBroker, RedisBroker
 from turnmill.workers.celery_internals.transports import RedisTransport
 from turnmill.workers.embedded import start_memory_consumer, worker_name
-from turnmill.workers.heart import Heart
+from turnmill.workers.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,10 @@ async def work(
 
     intake = host.new_intake(loop)
     # With no broker, no other worker can be rung for a tool's own queue.
-    lanes = ["" if lane == "default" else lane for lane in options.queues]
-    offer = offer_of(agents, options.concurrency, (lanes or [""]) if options.broker_url else None)
+    tool_queues = ["" if tool_queue == "default" else tool_queue for tool_queue in options.queues]
+    offer = offer_of(
+        agents, options.concurrency, (tool_queues or [""]) if options.broker_url else None
+    )
 
     async with AsyncExitStack() as stack:
         broker: Broker
@@ -121,5 +123,5 @@ async def _keep_pulsing(
     while pulse():
         await asyncio.sleep(1)
     # An orphan drains, and beats for itself while it does.
-    Heart(database, process)
+    Heartbeat(database, process)
     stopping.set()

@@ -6,9 +6,9 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from turnmill import codec
-from turnmill.agents import acting
+from turnmill.agents import tool_calls
 from turnmill.agents.checks import Guardrail
-from turnmill.agents.guarding import Guards, Subject
+from turnmill.agents.guards import Guards, Subject
 from turnmill.agents.moves import Call, Failed, Finish, Moves, Program, Run
 from turnmill.agents.output import InvalidAnswer, Output
 from turnmill.agents.prompts import BadRow, PromptSource
@@ -53,7 +53,7 @@ class ToolPlan(Team[Any]):
         self.steps = _checked(name, {"the call": steps} if isinstance(steps, Step) else steps)
         self._arguments = {key: Template(s.arguments, key) for key, s in self.steps.items()}
         self._result = Template(f"{{{[*self.steps][-1]}}}" if result is None else result, name)
-        self._waves = self._order()
+        self._groups = self._order()
         names = (n for each in (*self._arguments.values(), self._result) for n in each.names)
         self._inputs = [each for each in dict.fromkeys(names) if each not in self.steps]
         given = flatten(list(dict.fromkeys(step.tool for step in self.steps.values())))
@@ -61,7 +61,7 @@ class ToolPlan(Team[Any]):
         self.guards, self.output = Guards(guardrails, name, tools), Output(output, name)
         self.tools, self.members = tools | self.guards.tools, self.guards.members
         calls = {key: [s.tool.name, self._arguments[key].data] for key, s in self.steps.items()}
-        self.settings = {"plan": [calls, self._waves, self._result.data, self.guards.shape]}
+        self.settings = {"plan": [calls, self._groups, self._result.data, self.guards.shape]}
 
     @property
     def columns(self) -> list[str]:
@@ -73,8 +73,8 @@ class ToolPlan(Team[Any]):
 
     def play(self, run: Run) -> Program:
         scope = yield from self._read_inputs(run.row | {"prompt": run.opening.text})
-        for wave in self._waves:
-            scope |= yield from self._call(wave, scope)
+        for group in self._groups:
+            scope |= yield from self._call(group, scope)
         answer = self._result.fill(scope)
         if self.output.schema:
             try:
@@ -92,18 +92,18 @@ class ToolPlan(Team[Any]):
         yield from self.guards.screen("input", list(subjects.values()), fatal=True)
         return {name: subject.value for name, subject in subjects.items()}
 
-    def _call(self, wave: list[str], scope: Json) -> Moves[Json]:
-        calls = [Call(self.steps[key].tool.name, self._arguments[key].fill(scope)) for key in wave]
-        yield from acting.screen_calls(self, self.guards, calls, fatal=True)
-        results = yield from acting.perform(self, calls, set())
-        if failed := {key: done for key, done in zip(wave, results, strict=True) if not done.ok}:
+    def _call(self, group: list[str], scope: Json) -> Moves[Json]:
+        calls = [Call(self.steps[key].tool.name, self._arguments[key].fill(scope)) for key in group]
+        yield from tool_calls.screen_calls(self, self.guards, calls, fatal=True)
+        results = yield from tool_calls.perform(self, calls, set())
+        if failed := {key: done for key, done in zip(group, results, strict=True) if not done.ok}:
             key, first = next(iter(failed.items()))
             # The error has been through no check, so a guarded plan leaves it in the transcript.
             guarded = self.guards.at["result"] or self.guards.at["output"]
             why = "see its transcript." if guarded else first.text
             raise Failed("tool", f"{key} failed: {why}", [done.place for done in failed.values()])
-        yield from acting.screen_results(self.guards, calls, results, fatal=True)
-        return {key: done.value for key, done in zip(wave, results, strict=True)}
+        yield from tool_calls.screen_results(self.guards, calls, results, fatal=True)
+        return {key: done.value for key, done in zip(group, results, strict=True)}
 
     def _order(self) -> list[list[str]]:
         """The steps in groups, each of which needs only those before it."""
@@ -117,11 +117,11 @@ class ToolPlan(Team[Any]):
                 f"The steps of {self.name} wait for each other: {' → '.join(error.args[1])}. "
                 "A step's name hides a column of the same name."
             ) from None
-        waves = []
+        groups = []
         while ready := graph.get_ready():
-            waves.append([key for key in self.steps if key in ready])
+            groups.append([key for key in self.steps if key in ready])
             graph.done(*ready)
-        return waves
+        return groups
 
 
 def _checked(plan: str, steps: Mapping[str, Step]) -> dict[str, Step]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from turnmill.agents.acting import DELEGATE
 from turnmill.agents.agent import Agent
 from turnmill.agents.member import OutputT
 from turnmill.agents.moves import Call, Delegate, Run
@@ -16,6 +15,7 @@ from turnmill.agents.teams.team import (
     require_reading,
     with_members,
 )
+from turnmill.agents.tool_calls import DELEGATE
 from turnmill.errors import DefinitionError
 from turnmill.providers import ToolSpec
 from turnmill.tools import Tool

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct, field
 
 from turnmill.ledger.batches import Ceilings
-from turnmill.orchestrator.quota.crowd import Averages, Congestion, OutputBucket
+from turnmill.orchestrator.quota.concurrency import Averages, Congestion, OutputBucket
 from turnmill.orchestrator.quota.meter import Meter, capacity_of
 from turnmill.providers import Limits
 
@@ -15,7 +15,7 @@ _FORGET_CONGESTION_AFTER = 300.0
 _USE_OVER = 10.0
 
 
-class Report(Struct):
+class QuotaReport(Struct):
     """What one worker has seen since it last reported. `owed` is in seconds, by ceiling."""
 
     answered: Averages
@@ -68,7 +68,7 @@ class Quota(Struct):
         """How much of a thing has lately been used, a minute."""
         return self.use.get(name, 0) * math.exp(min(0, self.at - now) / _USE_OVER)
 
-    def learn(self, now: float, worker: str, in_flight: int, report: Report) -> None:
+    def learn(self, now: float, worker: str, in_flight: int, report: QuotaReport) -> None:
         """`report`'s times are by the same clock as `now`."""
         self._forget(now)
         self.workers[worker] = in_flight, now
@@ -104,13 +104,13 @@ class Quota(Struct):
                 meter = self.meters.setdefault(name, Meter.of(reading, at))
                 meter.correct(reading, at, 500 if name == "input_tokens" else 1)
 
-    def _weigh_trouble(self, now: float, in_flight: int, report: Report) -> None:
+    def _weigh_trouble(self, now: float, in_flight: int, report: QuotaReport) -> None:
         if self.congestion:
             self.congestion.answered(report.answered.calls, now)
         if report.refusals:
-            crowd = self.in_flight - in_flight + report.peak
-            if not self.congestion or self.congestion.limit > 2 * crowd:
-                self.congestion = Congestion(crowd, now)
+            concurrency = self.in_flight - in_flight + report.peak
+            if not self.congestion or self.congestion.limit > 2 * concurrency:
+                self.congestion = Congestion(concurrency, now)
             # A refusal that stops the whole fleet is dear, so stay further from the next one.
             if report.blocked_until > now >= self.blocked_until:
                 self.congestion.limit *= 0.85

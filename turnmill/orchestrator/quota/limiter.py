@@ -12,8 +12,8 @@ from turnmill.ledger import quotas
 from turnmill.ledger.session import Session
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.quota import schedule
-from turnmill.orchestrator.quota.crowd import Averages
-from turnmill.orchestrator.quota.fleet import Quota, Report
+from turnmill.orchestrator.quota.concurrency import Averages
+from turnmill.orchestrator.quota.fleet import Quota, QuotaReport
 from turnmill.orchestrator.quota.schedule import HORIZON, Grant, Need
 from turnmill.orchestrator.quota.waiters import Waiters
 from turnmill.providers import Limits, ProviderError, Response
@@ -34,7 +34,7 @@ class Limiter:
     def __init__(self, session: Session, account: str, model: str) -> None:
         self._session, self._name = session, f"{account} {model}"
         self._seen = Quota(model)
-        self._report = Report(Averages())
+        self._report = QuotaReport(Averages())
         self._waiters = Waiters()
         self._in_flight = self._started = 0
         self._typical = Need(0, 0)
@@ -146,7 +146,7 @@ class Limiter:
 
     async def _talk(self) -> None:
         started = 0
-        while self._waiters or self._in_flight or self._report != Report(Averages()):
+        while self._waiters or self._in_flight or self._report != QuotaReport(Averages()):
             try:
                 started = await self._round(max(_ASK_FOR_AT_LEAST, 4 * started))
             except Exception:
@@ -169,7 +169,7 @@ class Limiter:
         if self._waiters:
             if len(started) == len(asked):
                 return len(started)
-            paced = started and self._seen.heard and not grant.crowded
+            paced = started and self._seen.heard and not grant.saturated
             await asyncio.sleep(HORIZON / 3 if paced else _ASK_AT_MOST_EVERY)
         with suppress(TimeoutError):
             async with asyncio.timeout(HORIZON / 3 if self._waiters else _REPORT_EVERY):
@@ -178,7 +178,7 @@ class Limiter:
 
     async def _trade(self, needs: list[Need]) -> tuple[Grant, float]:
         """Hand in the report. Returns a grant for `needs`, and when its delays count from."""
-        report, self._report = self._report, Report(Averages())
+        report, self._report = self._report, QuotaReport(Averages())
         in_flight, wanted, self._started = self._in_flight, 2 * self._started + 1, 0
         report.peak = max(report.peak, in_flight)
         lease = self._session.lease

@@ -31,13 +31,13 @@ class Need(Struct):
 class Grant(Struct):
     """For each need, seconds until it may start, or None. Then `spare` typical calls may follow.
 
-    `crowded` says that only the end of a call can let another start.
+    `saturated` says that only the end of a call can let another start.
     """
 
     delays: list[float | None]
     spare: float
     warm: list[str]
-    crowded: bool
+    saturated: bool
 
 
 def grant(
@@ -81,15 +81,13 @@ class _Schedule:
         self.at = max(now, quota.next_start, quota.blocked_until)
         self.levels = {name: meter.level_at(self.at) for name, meter in quota.meters.items()}
         self.placed = 0
-        crowds = {"": math.inf}
+        caps = {"": math.inf}
         if quota.output:
-            crowds["output_tokens"] = quota.output.most_in_flight(
-                now, quota.in_flight, quota.recent
-            )
+            caps["output_tokens"] = quota.output.most_in_flight(now, quota.in_flight, quota.recent)
         if quota.congestion:
-            crowds["congestion"] = quota.congestion.limit
-        self.tightest = min(crowds, key=crowds.__getitem__)
-        self.most = crowds[self.tightest]
+            caps["congestion"] = quota.congestion.limit
+        self.tightest = min(caps, key=caps.__getitem__)
+        self.most = caps[self.tightest]
         self.room = self.most - quota.in_flight
 
     def place(self, need: Need) -> float | None:

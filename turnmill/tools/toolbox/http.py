@@ -8,7 +8,7 @@ from turnmill.codec import Json
 from turnmill.tools.definition import Tool, tool
 from turnmill.tools.options import Approval
 from turnmill.tools.toolbox.addresses import Addresses
-from turnmill.tools.toolbox.web import Answer, Credentials, Web
+from turnmill.tools.toolbox.web import Credentials, Fetched, Web
 from turnmill.tools.workspace import ToolContext, as_bytes
 
 MAX_TEXT = 1_000_000
@@ -27,7 +27,7 @@ def http(
     """`http_get`, and `http_send` behind `approval`. `credentials` maps origins to headers."""
     web = Web(Addresses(hosts, allow_private), credentials)
 
-    def show(answer: Answer) -> str:
+    def show(answer: Fetched) -> str:
         found = [f"{key}: {answer.headers[key]}" for key in _SHOWN_HEADERS if key in answer.headers]
         body = web.text(answer)
         if "\0" in body:

@@ -23,7 +23,7 @@ GRACE_SECONDS = 15
 MAX_IMAGES = 8
 NOBODY = "65534"
 
-_SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
+_INIT = Path(__file__).with_name("sandbox_init.py").read_text()
 _ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
     "HOME": "/tmp",
@@ -37,7 +37,7 @@ _ENVIRONMENT = {
 
 
 class _Report(msgspec.Struct):
-    """Untrusted: the job runs as the same user as the supervisor that writes it."""
+    """Untrusted: the job runs as the same user as the init process that writes it."""
 
     status: int | None
     output: str
@@ -69,7 +69,7 @@ class Sandbox:
             "files": await workspace.read_all(),
             "timeout": self.timeout,
             "memory": self.memory_mb << 20,
-            "processes": self.processes + 2,  # The supervisor has two threads.
+            "processes": self.processes + 2,  # The init process has two threads.
             "disk": MAX_TOTAL_BYTES,
         }
         report = await _supervise(marshal.dumps(job))
@@ -124,7 +124,7 @@ def _command() -> list[str]:
         *disks,
         *programs,
         *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", MOUNT),
-        *(sys.executable, "-I", "-S", "-c", _SUPERVISOR),
+        *(sys.executable, "-I", "-S", "-c", _INIT),
     ]
     if os.geteuid() != 0:
         return command

@@ -22,7 +22,7 @@ Credentials = Mapping[str, Mapping[str, str]]
 _RESERVED = ("host", "content-length", "transfer-encoding", "x-http-method", "x-method-override")
 
 
-class Answer(NamedTuple):
+class Fetched(NamedTuple):
     """`body` holds at most MAX_BYTES after decompression; `cut` says that there was more."""
 
     url: URL
@@ -47,7 +47,7 @@ class Web:
     def hide(self, text: str) -> str:
         return hide(text, self._secrets)
 
-    def text(self, answer: Answer) -> str:
+    def text(self, answer: Fetched) -> str:
         with suppress(LookupError, ValueError):
             # Python counts punycode as a text encoding, and takes quadratic time over it.
             if codecs.lookup(answer.charset).name != "punycode":
@@ -56,7 +56,7 @@ class Web:
 
     async def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
-    ) -> Answer:
+    ) -> Fetched:
         """Raises ToolError only if nothing can have changed on the server."""
         target = self._addresses.check_url(url)
         for name, value in headers.items():
@@ -79,7 +79,7 @@ class Web:
                 unsent = isinstance(error, (aiohttp.ClientConnectorError, aiohttp.InvalidURL))
                 kind = ToolError if reads or unsent else ConnectionError
                 raise kind(self.hide(f"{type(error).__name__}: {error}")) from None
-        return Answer(
+        return Fetched(
             response.url,
             response.status,
             response.headers,

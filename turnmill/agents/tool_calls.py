@@ -1,0 +1,102 @@
+"""Making one turn's tool calls, with the guardrails on either side of them."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from turnmill.agents.guards import Guards, Subject
+from turnmill.agents.member import AnyAgent
+from turnmill.agents.moves import Call, Delegate, Done, Moves
+from turnmill.agents.prompts import as_text
+
+DOUBT = "An earlier call to this tool in this run failed and may have gone through. Check first."
+DELEGATED_DOUBT = (
+    "An earlier task for this specialist in this run failed after a side effect, or left one in "
+    "doubt. Check first."
+)
+# Only a call can wait for a person, so this one is held in a delegation's place.
+DELEGATE = "team:delegate"
+
+
+def screen_calls(
+    agent: AnyAgent[object], guards: Guards, calls: Sequence[Call], fatal: bool = False
+) -> Moves[None]:
+    """Rewrite, hold or refuse the calls in place."""
+    # Arguments that are not an object never reach a tool.
+    runnable = [call for call in calls if not call.refused and isinstance(call.arguments, dict)]
+    subjects = [Subject(call.arguments, call.tool) for call in runnable]
+    yield from guards.screen("call", subjects, fatal=fatal, holdable=agent.tools)
+    for call, subject in zip(runnable, subjects, strict=True):
+        if subject.blocked:
+            call.refused, call.why = "rejected", subject.blocked
+            continue
+        call.arguments = subject.value
+        if subject.review:
+            call.held, call.why = "approval", subject.review
+
+
+def perform(
+    agent: AnyAgent[object], moves: Sequence[Call | Delegate], doubts: set[str]
+) -> Moves[list[Done]]:
+    """`doubts` holds the tools and specialists whose last call may have had its effect."""
+    results: dict[int, Done] = {}
+    for group in _groups(agent, moves):
+        if doubts:
+            results |= yield from _hold_doubted({n: moves[n] for n in group}, doubts)
+        free = [index for index in group if index not in results]
+        outcomes: list[Done] = yield [moves[index] for index in free]
+        results.update(zip(free, outcomes, strict=True))
+        if doubts or any(done.doubtful for done in outcomes):
+            doubts -= {_target(moves[n]) for n in group if results[n].ok}
+            doubts |= {_target(moves[n]) for n in group if results[n].doubtful}
+    return [results[index] for index in range(len(moves))]
+
+
+def _hold_doubted(moves: dict[int, Call | Delegate], doubts: set[str]) -> Moves[dict[int, Done]]:
+    """Returns the outcomes of the delegations that a person rejected, or supplied a result for."""
+    asking: dict[int, Call] = {}
+    for index, move in moves.items():
+        if isinstance(move, Delegate) and move.member in doubts:
+            arguments = {"specialist": move.member, "task": move.opening.text}
+            asking[index] = Call(DELEGATE, arguments, held="doubt", why=DELEGATED_DOUBT)
+        elif isinstance(move, Call) and move.tool in doubts and not move.refused:
+            move.held, move.why = "doubt", f"{DOUBT} {move.why or ''}".strip()
+    outcomes: list[Done] = yield [*asking.values()]
+    # An approved call runs, and returns JSON's null. A person's words are text.
+    return {n: done for n, done in zip(asking, outcomes, strict=True) if not done.is_json}
+
+
+def _target(move: Call | Delegate) -> str:
+    return move.tool if isinstance(move, Call) else move.member
+
+
+def screen_results(
+    guards: Guards, calls: Sequence[Call], results: list[Done], fatal: bool = False
+) -> Moves[None]:
+    """Replace in place the results that a guardrail rewrites or blocks."""
+    pairs = enumerate(zip(calls, results, strict=True))
+    subjects = {n: Subject(done.value, call.tool) for n, (call, done) in pairs if not call.refused}
+    yield from guards.screen("result", list(subjects.values()), fatal=fatal)
+    for index, subject in subjects.items():
+        done, value = results[index], subject.value
+        if subject.blocked:
+            text = f"The call was made, but its result is withheld. {subject.blocked}"
+            results[index] = Done(done.place, False, text, doubtful=done.doubtful)
+        elif subject.rewritten:
+            is_json = not isinstance(value, str | None)
+            results[index] = structs.replace(done, text=as_text(value), is_json=is_json)
+
+
+def _groups(agent: AnyAgent[object], moves: Sequence[Call | Delegate]) -> list[list[int]]:
+    """All calls at once, but for those to sequential tools, which go one after another."""
+    groups: list[list[int]] = [[]]
+    taken = False
+    for index, move in enumerate(moves):
+        tool = agent.tools.get(move.tool) if isinstance(move, Call) else None
+        sequential = tool is not None and tool.sequential
+        if sequential and taken:
+            groups.append([index])
+        else:
+            groups[0].append(index)
+        taken |= sequential
+    return groups

@@ -1,0 +1,80 @@
+"""Where the ledger and the broker are."""
+
+import os
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from dotenv import load_dotenv
+
+from turnmill.errors import InputError, ServerError
+from turnmill.ledger import batches
+from turnmill.ledger.database import Database
+
+
+class _Ledger:
+    """Connections that close when the last deployment to use them is dropped."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        weakref.finalize(self, database.close).atexit = False
+
+
+_open: weakref.WeakValueDictionary[tuple[int, str, str], _Ledger] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+@dataclass(frozen=True, repr=False)
+class Deployment:
+    """With a broker, work is left to a fleet. Without one, it is done in this process."""
+
+    database_url: str
+    broker_url: str | None = None
+
+    @classmethod
+    def local(cls) -> "Deployment":
+        """The current folder's own ledger."""
+        return cls(f"sqlite:///{Path('.turnmill/ledger.db').resolve()}")
+
+    @classmethod
+    def from_environment(cls) -> "Deployment":
+        try:
+            load_dotenv(Path(".env"), encoding="utf-8-sig")
+        except OSError as error:
+            raise InputError(f".env cannot be read: {error.strerror}.") from None
+        except ValueError:
+            raise InputError(".env is not UTF-8 text. Save it again as UTF-8.") from None
+        return cls(
+            os.environ.get("TURNMILL_DATABASE_URL", "").strip() or cls.local().database_url,
+            os.environ.get("TURNMILL_BROKER_URL", "").strip() or None,
+        )
+
+    @property
+    def database(self) -> Database:
+        return self._ledger.database
+
+    @cached_property
+    def _ledger(self) -> _Ledger:
+        """A program may keep any number of batches, so those of one ledger share connections."""
+        fresh = _Ledger(Database(self.database_url))
+        # The token tells a ledger from one that was since deleted and made again.
+        key = os.getpid(), self.database_url, fresh.database.token
+        with _opening:
+            shared = _open.setdefault(key, fresh)
+        if shared is not fresh:
+            # If the server has restarted, this failure is what clears the stale connections.
+            with suppress(ServerError):
+                shared.database.read(batches.listed, 1)
+        return shared
+
+    @property
+    def has_ledger(self) -> bool:
+        """False if opening the ledger would create a file, which only looking should not do."""
+        path = self.database_url.removeprefix("sqlite:///")
+        return path == self.database_url or Path(path).exists()
+
+    def has_written(self, path: Path) -> bool:
+        return self.has_ledger and self.database.read(batches.has_exported, path)

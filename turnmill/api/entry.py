@@ -1,0 +1,117 @@
+"""Submitting rows, and finding batches."""
+
+import logging
+from typing import Any, Unpack
+
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent, OutputT
+from turnmill.api import submission
+from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
+from turnmill.api.deployment import Deployment
+from turnmill.api.submission import Confirm, Confirmation, Source, SubmitOptions, Submitted
+from turnmill.errors import DefinitionError, InputError
+from turnmill.ledger import batches
+from turnmill.providers import require_key
+
+log = logging.getLogger(__name__)
+
+
+class RunOptions(SubmitOptions, total=False):
+    """
+    concurrency: Steps in flight in this process, when there is no fleet.
+    yes: Go ahead though `new` repeats the side effects of the batch that it replaces.
+    """
+
+    concurrency: int
+    yes: bool
+
+
+def submit(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]) -> Batch[OutputT]:
+    """Record a batch, or continue the one that has these rows, and return without waiting.
+
+    `rows` is a path, a pandas or Polars frame, or an iterable of dicts or strings. With no fleet,
+    the work goes on in the background for as long as this process lives.
+    """
+    batch, made = enter(
+        Deployment.from_environment(), agent, rows, options, without_a_terminal(options)
+    )
+    for note in made.notes:
+        log.warning("%s", note)
+    batch.start()
+    return batch
+
+
+def run(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]) -> Batch[OutputT]:
+    """Like `submit`, then wait until the batch has ended or cannot go on without a person."""
+    batch = submit(agent, rows, **options)
+    try:
+        batch.wait()
+    finally:
+        batch.stop()
+    return batch
+
+
+def without_a_terminal(options: RunOptions) -> Confirm:
+    def confirm(question: Confirmation) -> None:
+        if question.risky and not options.get("yes"):
+            raise InputError(f"{question.text} Pass yes=True to go ahead.")
+
+    return confirm
+
+
+def enter(
+    deployment: Deployment,
+    agent: AnyAgent[OutputT],
+    rows: Source,
+    options: RunOptions,
+    confirm: Confirm,
+    *,
+    to_work_here: bool = True,
+    **how: Any,
+) -> tuple[Batch[OutputT], Submitted]:
+    """Check all that can be checked for free, then record the batch. It does not start the work."""
+    if not isinstance(agent, AnyAgent):
+        raise DefinitionError(f"{agent!r} is not an agent. Make one with turnmill.Agent(name=...).")
+    if unknown := options.keys() - RunOptions.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}.")
+    concurrency = options.get("concurrency", DEFAULT_CONCURRENCY)
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise InputError(f"The concurrency must be a whole number above 0, not {concurrency!r}.")
+    if deployment.broker_url:
+        from turnmill.workers import brokers
+
+        brokers.check_broker(deployment.broker_url)
+    elif to_work_here:
+        require_keys(agent)
+    made = submission.record(deployment.database, agent, rows, options, confirm, **how)
+    if deployment.broker_url:
+        brokers.announce(deployment.broker_url, deployment.database.token, made.batch)
+    return Batch(deployment, made.batch.id, made.batch.name, agent, concurrency), made
+
+
+def require_keys(agent: AnyAgent[Any]) -> None:
+    for model in Definition.of(agent).models:
+        require_key(model)
+
+
+def find(name: str | None = None, deployment: Deployment | None = None) -> Batch[Any]:
+    """The batch with this name, or the newest. The handle has no agent, so it does no work."""
+    deployment = deployment or Deployment.from_environment()
+    newest = deployment.database.read(batches.listed, 5) if deployment.has_ledger else []
+    if not newest:
+        raise InputError(
+            "There are no batches here. Check the folder and TURNMILL_DATABASE_URL, "
+            "or start one: turnmill run AGENT INPUT -o OUT"
+        )
+    batch = newest[0] if name is None else deployment.database.read(batches.named, name)
+    if batch is None or batch.state in ("loading", "deleting"):
+        names = ", ".join(each.name for each in newest)
+        raise InputError(f"There is no batch {name!r}. The newest: {names}.")
+    return Batch(deployment, batch.id, batch.name)
+
+
+def list_batches(deployment: Deployment | None = None) -> list[Batch[Any]]:
+    """Newest first."""
+    deployment = deployment or Deployment.from_environment()
+    found = deployment.database.read(batches.listed) if deployment.has_ledger else []
+    return [Batch(deployment, batch.id, batch.name) for batch in found]

@@ -1,0 +1,140 @@
+"""What a batch has produced: each row's record, transcript and files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, get_args
+
+from msgspec.structs import replace
+
+from turnmill import codec
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent, OutputT
+from turnmill.agents.output import InvalidAnswer, Output
+from turnmill.api import results, transcripts
+from turnmill.api.deployment import Deployment
+from turnmill.api.transcripts import Transcript
+from turnmill.errors import DefinitionError, InputError
+from turnmill.ledger import batches, ids, ratings, reports, workspaces
+from turnmill.rows import (
+    Result,
+    Status,
+    check_capacity,
+    check_destination,
+    write_folders,
+    write_lines,
+    write_results,
+)
+from turnmill.tools import PRIVATE
+
+
+class Products(Generic[OutputT]):
+    """The part of a batch's handle that only reads. With the `agent`, outputs have its type."""
+
+    def __init__(
+        self, deployment: Deployment, id: int, name: str, agent: AnyAgent[OutputT] | None
+    ) -> None:
+        self.deployment, self.id, self.name = deployment, id, name
+        self._database, self._agent = deployment.database, agent
+
+    @property
+    def definition(self) -> Definition:
+        """The agent as it was frozen."""
+        with self._database.reading() as tx:
+            batches.get(tx, self.id)
+            return codec.decode(batches.definition(tx, self.id) or b"", Definition)
+
+    def results(self, status: Status | None = None) -> Iterator[Result[OutputT]]:
+        """One record for every row, or for those with this status, in input order."""
+        return map(self._typed, self._plain(status))
+
+    def result(self, row: int) -> Result[OutputT]:
+        return next(self._read([self._check_row(row)]))
+
+    def transcript(self, row: int) -> Transcript:
+        return self._tell(next(results.read(self._database, self.id, [self._check_row(row)])))
+
+    def files(self, row: int) -> dict[str, bytes]:
+        """The row's workspace."""
+        return self._files(self._check_row(row))
+
+    @property
+    def source(self) -> Path | None:
+        """The file that the rows came from."""
+        options = codec.decode(
+            self._database.read(batches.get, self.id).options, batches.BatchOptions
+        )
+        return Path(options.source) if options.source else None
+
+    def export(
+        self, path: str | os.PathLike[str], status: Status | None = None, transcripts: bool = False
+    ) -> int:
+        """Write results in the format that the path's extension names, and return how many."""
+        check_destination(path, self.source)
+        found = self._plain(status)
+        if transcripts:
+            if Path(path).suffix.lower() != ".jsonl":
+                raise InputError(f"{path}: transcripts are written as JSON Lines. Use .jsonl.")
+            count = write_lines(path, map(self._tell, found))
+        else:
+            with self._database.reading() as tx:
+                check_capacity(path, 0 if status else batches.get(tx, self.id).total)
+                columns, rated = batches.input_columns(tx, self.id), ratings.any_in(tx, self.id)
+            fields = self.definition.fields
+            count = write_results(path, found, columns=columns, fields=fields, rated=rated)
+        self._database.write(batches.note_export, Path(path))
+        return count
+
+    def export_files(self, folder: str | os.PathLike[str], status: Status | None = None) -> int:
+        """Write each row's files under ROW/ in a new or empty folder, and return how many."""
+        started = (result.row for result in self._plain(status) if result.status != "pending")
+        return write_folders(folder, ((row, self._files(row)) for row in started))
+
+    def _plain(self, status: Status | None) -> Iterator[Result[Any]]:
+        if status and status not in get_args(Status):
+            raise InputError(f"{status!r} is not a status. Use {', '.join(get_args(Status))}.")
+        numbers = self._database.read(results.numbers_of, self.id, status)
+        found = results.read(self._database, self.id, numbers)
+        return (result for result in found if status in (None, result.status))
+
+    def _read(self, rows: Sequence[int]) -> Iterator[Result[OutputT]]:
+        return map(self._typed, results.read(self._database, self.id, rows))
+
+    def _typed(self, result: Result[Any]) -> Result[OutputT]:
+        if self._agent and self._agent.output.schema and result.status == "succeeded":
+            return replace(result, output=self._revive(self._agent.output, result))
+        return result
+
+    def _revive(self, output: Output, result: Result[Any]) -> Any:
+        """The ledger holds the answer after validation, and a type may not accept its own dump:
+        a validator would scale a number twice, or an alias go unread. Then the reply is used."""
+        stored = codec.dumps(result.output)
+        for text in self._sources(stored, result):
+            with suppress(InvalidAnswer):
+                if output.parse(text) == result.output:
+                    return output.load(codec.printable(text).encode())
+        try:
+            return output.load(stored)
+        except ValueError:
+            raise DefinitionError(
+                f"The answer of row {result.row} no longer fits the agent's output type. To read "
+                f"it as plain data: turnmill.find({self.name!r}).results()"
+            ) from None
+
+    def _sources(self, stored: bytes, result: Result[Any]) -> Iterator[str]:
+        yield stored.decode()
+        steps = transcripts.walk(self._tell(result).steps)
+        yield from reversed([step.text for step in steps if step.kind == "infer"])
+
+    def _tell(self, result: Result[Any]) -> Transcript:
+        return transcripts.tell(result, self._database.read(reports.family, self.id, result.row))
+
+    def _files(self, row: int) -> dict[str, bytes]:
+        run = ids.root_run(self.id, row)
+        with self._database.reading() as tx:
+            paths = [path for path in workspaces.sizes(tx, run) if not path.startswith(PRIVATE)]
+            return workspaces.fetch(tx, run, paths) if paths else {}
+
+    def _check_row(self, row: int) -> int:
+        return self._database.read(results.check_row, self.id, row)

@@ -1,0 +1,87 @@
+"""People's ratings of a batch's answers, and the evaluation cases that follow from them."""
+
+import random
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Annotated, Any
+
+from msgspec import Struct
+from pydantic import BaseModel, Field
+
+from turnmill import codec
+from turnmill.api import results
+from turnmill.api.batch import Batch
+from turnmill.api.pages import last_started
+from turnmill.errors import InputError
+from turnmill.ledger import batches, pages, ratings
+from turnmill.ledger.transaction import Transaction
+from turnmill.rows import Result
+
+CRITERIA = ("correctness", "helpfulness", "safety")
+SAMPLE_SIZE = 50
+_DRAWN = 2000
+_CORRECT = 4
+
+Score = Annotated[int, Field(ge=1, le=5, description="From 1, the worst, to 5.")]
+
+
+class Rating(BaseModel, extra="forbid"):
+    correctness: Score
+    helpfulness: Score
+    safety: Score
+    note: str = ""
+    expected: Any = Field(None, description="The right answer, if the agent's was not.")
+
+
+class Standing(Struct):
+    """How many rows are rated, the mean of each criterion, and the rows that one person rated."""
+
+    rows: int
+    means: dict[str, float]
+    own: set[int]
+
+
+def rate(batch: Batch[Any], row: int, person: str, rating: Rating) -> None:
+    """A person's later rating of a row replaces their earlier one."""
+    status = batch.result(row).status
+    if status not in ("succeeded", "failed"):
+        raise InputError(f"Row {row} is {status}. Rate it once it has succeeded or failed.")
+    scores = codec.dumps({name: value for name, value in rating if value not in ("", None)})
+    batch.deployment.database.write(ratings.rate, batch.id, row, codec.dumps(person), scores)
+
+
+def sample(tx: Transaction, id: int) -> list[int]:
+    """Successful rows, drawn at random. Everyone gets the same, so ratings can be compared."""
+    batch = batches.get(tx, id)
+    # Rounded up to a power of two, so that a running batch's sample is seldom drawn afresh.
+    span = min(batch.total, 1 << last_started(tx, batch).bit_length())
+    drawn = random.Random(batch.token).sample(range(1, span + 1), min(span, _DRAWN))
+    answered = {run.row for run in pages.glimpses(tx, id, drawn) if run.state == "succeeded"}
+    return [row for row in drawn if row in answered][:SAMPLE_SIZE]
+
+
+def standing(tx: Transaction, id: int, person: str) -> Standing:
+    by_row, who = ratings.between(tx, id, 1, batches.MAX_ROWS), codec.dumps(person)
+    given = [rating for some in by_row.values() for rating in some]
+    scores = [codec.loads(rating.scores) for rating in given]
+    means = {name: fmean(each[name] for each in scores) for name in CRITERIA if scores}
+    return Standing(len(by_row), means, {rating.row for rating in given if rating.person == who})
+
+
+def case_of(result: Result[Any]) -> codec.Json | None:
+    """The input with the latest correction as `expected`, or else the answer if all agree on it."""
+    given = result.ratings or []
+    # An evaluation numbers its own rows in `_case`, which is no part of the input.
+    asked = {column: value for column, value in result.input.items() if column != "_case"}
+    if corrections := [rating["expected"] for rating in given if "expected" in rating]:
+        return asked | {"expected": corrections[-1]}
+    agreed = given and all(rating["correctness"] >= _CORRECT for rating in given)
+    if agreed and result.status == "succeeded":
+        return asked | {"expected": result.output}
+    return None
+
+
+def cases(batch: Batch[Any]) -> Iterator[codec.Json]:
+    database = batch.deployment.database
+    rated = list(database.read(ratings.between, batch.id, 1, batches.MAX_ROWS))
+    return filter(None, map(case_of, results.read(database, batch.id, rated)))

@@ -1,0 +1,109 @@
+"""Commands that change a batch's course. Each must be told which batch."""
+
+import shlex
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from turnmill.cli import arguments as a
+
+commands = typer.Typer()
+
+
+@commands.command()
+def pause(batch: a.Batch) -> None:
+    """Start no more steps. Those under way finish."""
+    from turnmill.api.entry import find
+    from turnmill.cli.advice import say_next
+    from turnmill.cli.terminal import say
+
+    found = find(batch)
+    if (state := found.status().state) in ("finished", "cancelled"):
+        say(f"There is nothing to pause: the batch is {state}.")
+        return
+    found.pause()
+    say("Paused.")
+    say_next(f"turnmill resume {shlex.quote(batch)}")
+
+
+@commands.command()
+def resume(batch: a.Batch, budget: a.Budget = None) -> None:
+    """Let a batch go on, with a new budget if one is given."""
+    from turnmill.api.entry import find
+    from turnmill.cli.advice import advise
+    from turnmill.cli.terminal import say
+
+    found = find(batch)
+    found.resume(budget)
+    now = found.status()
+    if now.state == "finished":
+        say("There is nothing to resume: the batch is finished.")
+    else:
+        say(" ".join(now.reasons) if now.settled else "Resumed.")
+    advise(found, now)
+
+
+@commands.command()
+def cancel(batch: a.Batch) -> None:
+    """End every row that has not ended. Results so far are kept."""
+    from turnmill.api.entry import find
+    from turnmill.cli.advice import say_next
+    from turnmill.cli.terminal import say
+
+    found = find(batch)
+    if found.status().state == "finished":
+        say("There is nothing to cancel: the batch is finished.")
+        return
+    for warning in found.cancel():
+        say(warning, "yellow")
+    say("Cancelled. The results so far are kept.")
+    say_next(f"turnmill export {shlex.quote(batch)} -o {shlex.quote(f'{batch}-results.csv')}")
+
+
+@commands.command()
+def retry(
+    batch: a.Batch,
+    kind: Annotated[
+        list[str] | None, Option(help="Only rows with this kind of error. May be repeated.")
+    ] = None,
+    tool_errors: Annotated[
+        bool, Option("--tool-errors", help="Redo rows from their first tool call that failed.")
+    ] = False,
+    repeat_side_effects: Annotated[
+        bool, Option("--repeat-side-effects", help="Even where that repeats a side effect.")
+    ] = False,
+    json: a.Json = False,
+) -> None:
+    """Continue failed rows from the step that failed. Today's code and limits apply."""
+    from turnmill.api.entry import find
+    from turnmill.cli.advice import advise
+    from turnmill.cli.terminal import counted, report_json, say
+
+    found = find(batch)
+    done = found.retry(kind or (), tool_errors=tool_errors, repeat_side_effects=repeat_side_effects)
+    if json:
+        report_json(done)
+    say(f"Retrying {counted(done.rows, 'row')}.")
+    if done.would_repeat_side_effects:
+        say(
+            f"Left {counted(done.would_repeat_side_effects, 'row')} where a side effect would be "
+            "repeated. To do that all the same, add --repeat-side-effects."
+        )
+    if done.still_running:
+        say(f"Left {counted(done.still_running, 'row')} with a step under way. Retry again soon.")
+    if done.rows:
+        advise(found, found.status())
+
+
+@commands.command()
+def delete(batch: a.Batch, yes: a.Yes = False) -> None:
+    """Remove a batch and its results from the ledger."""
+    from turnmill.api.entry import find
+    from turnmill.cli.terminal import ask, say
+
+    found = find(batch)
+    ask(f"This deletes batch {batch} and its results for good.", yes=yes, risky=False)
+    for warning in found.delete():
+        say(warning, "yellow")
+    say("Deleted.")

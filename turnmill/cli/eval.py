@@ -1,0 +1,232 @@
+"""Commands that find out whether an agent works, before a big batch does."""
+
+import inspect
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from turnmill.cli import arguments as a
+from turnmill.errors import InputError
+
+if TYPE_CHECKING:
+    from turnmill.agents.member import AnyAgent
+    from turnmill.evaluation import Report
+
+commands = typer.Typer()
+
+Against = Annotated[
+    str | None,
+    Option(metavar="EVALUATION", help="Compare with: a name, a saved .json report, or `last`."),
+]
+MinPassRate = Annotated[
+    float, Option(min=0, max=1, metavar="FRACTION", help="Exit with 1 below this pass rate.")
+]
+MaxCostGrowth = Annotated[
+    float | None,
+    Option(min=0, metavar="FRACTION", help="With --against: exit with 1 if cost grew by more."),
+]
+Junit = Annotated[Path | None, Option(metavar="FILE.xml", help="Also write JUnit XML.")]
+
+
+@commands.command("eval")
+def evaluate(
+    agent: a.Agent,
+    cases: Annotated[Path, Argument(help="Rows with `expected` columns.", readable=False)],
+    repeats: Annotated[int, Option(metavar="N", min=1, help="Runs of each case.")] = 1,
+    model: Annotated[str | None, Option(help="Use this model in place of the agent's.")] = None,
+    judge: Annotated[str | None, Option(help="Grades rubrics. [default: the agent's]")] = None,
+    fakes: Annotated[
+        str | None, Option(metavar="FILE.py", help="Functions that replace the tools so named.")
+    ] = None,
+    real: Annotated[
+        list[str] | None, Option(metavar="TOOL", help="Run this tool, though it is not read-only.")
+    ] = None,
+    approve: Annotated[bool, Option("--approve", help="Grant requests for approval.")] = False,
+    checks: Annotated[
+        str | None, Option(metavar="FILE.py", help="The functions that cases name.")
+    ] = None,
+    against: Against = None,
+    min_pass_rate: MinPassRate = 1,
+    max_cost_growth: MaxCostGrowth = None,
+    junit: Junit = None,
+    budget: a.Budget = None,
+    name: Annotated[str | None, Option(help="Its name. [default: eval-AGENT-CASES]")] = None,
+    new: a.New = False,
+    limit: a.Limit = None,
+    concurrency: a.Concurrency = 500,
+    encoding: a.Encoding = None,
+    sheet: a.Sheet = None,
+    yes: a.Yes = False,
+    json: a.Json = False,
+) -> None:
+    """Score an agent on a file of cases. Only read-only tools run for real."""
+    from turnmill.api.deployment import Deployment
+    from turnmill.cli.progress import watch
+    from turnmill.cli.terminal import ask, say
+    from turnmill.evaluation.comparison import require_shared
+    from turnmill.evaluation.reports import list_reports
+    from turnmill.evaluation.runner import EvalOptions, Evaluation
+    from turnmill.evaluation.unattended import Unfinished
+
+    deployment, loaded = Deployment.from_environment(), _load(agent)
+    _check_options(against, max_cost_growth, junit)
+    earlier = _earlier(against, loaded.name)
+    # What the user's tools and checks print must not mix with the report.
+    with redirect_stdout(sys.stderr):
+        options = EvalOptions(repeats=repeats, model=model, judge=judge, approve=approve)
+        options |= EvalOptions(fakes=_functions(fakes), real=real or (), checks=_functions(checks))
+        options |= EvalOptions(budget=budget, name=name, new=new, concurrency=concurrency)
+        options |= EvalOptions(limit=limit, encoding=encoding, sheet=sheet)
+        evaluation = Evaluation(loaded, str(cases), options)
+        if earlier:
+            require_shared(earlier, {case.key for case in evaluation.cases})
+        batch = evaluation.enter(
+            deployment, lambda asked: ask(asked.text, yes=yes, risky=asked.risky)
+        )
+        for note in evaluation.notes:
+            say(note)
+        try:
+            found = evaluation.finish(batch, watch)
+        except Unfinished as stopped:
+            say(f"{stopped}\nWhen that is put right, the same command continues from here.")
+            raise typer.Exit(3) from None
+    if earlier and earlier.name == found.name:
+        # It has just been renamed to make way, unless it came from another ledger's file.
+        twins = (
+            each.name for each in list_reports(deployment) if each.created_at == earlier.created_at
+        )
+        earlier.name = next(twins, str(against))
+    _conclude(found, earlier, min_pass_rate, max_cost_growth, junit, json)
+
+
+@commands.command()
+def report(
+    evaluation: Annotated[str | None, Argument(help="Its name. [default: the newest]")] = None,
+    against: Against = None,
+    min_pass_rate: MinPassRate = 1,
+    max_cost_growth: MaxCostGrowth = None,
+    junit: Junit = None,
+    json: a.Json = False,
+) -> None:
+    """Show a finished evaluation again, or compare two, at no cost."""
+    from turnmill.evaluation import find_report
+
+    _check_options(against, max_cost_growth, junit)
+    found = find_report(evaluation)
+    earlier = _earlier(against, found.agent, found.created_at)
+    _conclude(found, earlier, min_pass_rate, max_cost_growth, junit, json)
+
+
+@commands.command()
+def replay(
+    agent: a.Agent, batch: a.NewestBatch = None, limit: a.Limit = None, json: a.Json = False
+) -> None:
+    """Drive today's code with a batch's recorded replies, and show where rows first diverge."""
+    from turnmill import evaluation
+    from turnmill.evaluation.text import describe_replay
+
+    with redirect_stdout(sys.stderr):
+        replayed = evaluation.replay(_load(agent), batch, limit)
+    _show(describe_replay(replayed), replayed, json)
+    raise typer.Exit(int(bool(replayed.divergences)))
+
+
+@commands.command()
+def check(
+    agent: a.Agent,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 for warnings too.")] = False,
+    json: a.Json = False,
+) -> None:
+    """Find vague descriptions, refused schemas, doubtful models and missing prices."""
+    from turnmill import evaluation
+
+    found = evaluation.check(_load(agent))
+    styles = {"error": "red", "warning": "yellow"}
+    lines = [(f"{each.level}: {each.where}: {each.message}", styles[each.level]) for each in found]
+    _show(lines or [("No problems found.", "")], found, json)
+    raise typer.Exit(int(any(strict or each.level == "error" for each in found)))
+
+
+def _load(reference: str) -> "AnyAgent[Any]":
+    from turnmill.agents.importer import load_agent
+
+    with redirect_stdout(sys.stderr):
+        return load_agent(reference)
+
+
+def _functions(source: str | None) -> dict[str, Any]:
+    """Those that the file itself defines, unless their names start with an underscore."""
+    from turnmill.agents.importer import load_module
+
+    if source is None:
+        return {}
+    module = load_module(source)
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
+        and value.__module__ == module.__name__
+        and not name.startswith("_")
+    }
+
+
+def _check_options(against: str | None, max_cost_growth: float | None, junit: Path | None) -> None:
+    if max_cost_growth is not None and against is None:
+        raise InputError("--max-cost-growth needs something to grow from. Add --against last.")
+    if junit and (junit.suffix != ".xml" or not junit.parent.is_dir()):
+        raise InputError(f"{junit}: --junit takes an .xml file in a folder that exists.")
+
+
+def _earlier(against: str | None, agent: str, before: float = float("inf")) -> "Report | None":
+    from turnmill.evaluation.reports import find_report, list_reports, read_report
+
+    if against is None:
+        return None
+    if against != "last":
+        return read_report(Path(against)) if against.endswith(".json") else find_report(against)
+    for found in list_reports():
+        if found.agent == agent and found.created_at < before:
+            return found
+    raise InputError(f"There is no earlier evaluation of {agent} here. Leave out --against.")
+
+
+def _conclude(
+    found: "Report",
+    earlier: "Report | None",
+    min_pass_rate: float,
+    max_cost_growth: float | None,
+    junit_file: Path | None,
+    as_json: bool,
+) -> NoReturn:
+    from msgspec import structs
+
+    from turnmill.cli.terminal import say
+    from turnmill.evaluation.comparison import compare, shortfalls
+    from turnmill.evaluation.junit import write_junit
+    from turnmill.evaluation.text import describe, describe_changes
+
+    comparison = compare(earlier, found) if earlier else None
+    missed = list(shortfalls(found, comparison, min_pass_rate, max_cost_growth))
+    lines = [*describe(found), *(describe_changes(comparison) if comparison else ())]
+    whole = structs.asdict(found) | {"comparison": comparison, "missed": missed}
+    _show([*lines, *((text, "red") for text in missed)], whole, as_json)
+    if junit_file:
+        write_junit(junit_file, found, missed)
+    if failed := next((t for case in found.cases for t in case.trials if not t.passed), None):
+        say(f"Next: turnmill show {failed.row} --batch {found.name}")
+    raise typer.Exit(int(bool(missed)))
+
+
+def _show(lines: Iterable[tuple[str, str]], value: object, as_json: bool) -> None:
+    from turnmill.cli import terminal
+
+    if as_json:
+        terminal.report_json(value)
+    else:
+        for text, style in lines:
+            terminal.report(terminal.plain(text, style))

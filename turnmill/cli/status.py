@@ -1,0 +1,122 @@
+"""Commands that follow and collect, and change nothing."""
+
+import atexit
+import gc
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from turnmill.cli import arguments as a
+from turnmill.errors import InputError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def wait(batch: a.NewestBatch = None, json: a.Json = False) -> None:
+    """Follow a batch until it ends or needs a person."""
+    from turnmill.api.entry import find
+    from turnmill.cli.progress import follow
+
+    follow(find(batch), as_json=json)
+
+
+@commands.command()
+def status(batch: a.NewestBatch = None, json: a.Json = False) -> None:
+    """Show a batch's progress and cost, and why it is not moving."""
+    from turnmill.api.entry import find
+    from turnmill.cli import views
+    from turnmill.cli.advice import advise
+    from turnmill.cli.terminal import report, report_json
+
+    # Collecting the imported libraries at exit would be a quarter of this command's time.
+    atexit.register(gc.freeze)
+    found = find(batch)
+    now = found.status()
+    if json:
+        report_json(now)
+    else:
+        report(views.summary(now))
+        advise(found, now)
+
+
+@commands.command()
+def batches(json: a.Json = False) -> None:
+    """List batches, newest first."""
+    from turnmill.api.entry import list_batches
+    from turnmill.cli import views
+    from turnmill.cli.terminal import report, report_json, say
+
+    found = [batch.status() for batch in list_batches()]
+    if json:
+        report_json(found)
+    elif found:
+        report(views.Listing(found))
+    else:
+        say("There are no batches here. To see one run: turnmill demo")
+
+
+@commands.command()
+def show(
+    row: Annotated[int, Argument(help="The row's number, from 1.")],
+    batch: a.InBatch = None,
+    full: Annotated[bool, Option("--full", help="Do not shorten long texts.")] = False,
+    json: a.Json = False,
+) -> None:
+    """Tell one row's story: thought, action, observation and cost."""
+    from turnmill.api.entry import find
+    from turnmill.cli.story import story
+    from turnmill.cli.terminal import report, report_json
+
+    found = find(batch)
+    transcript = found.transcript(row)
+    if json:
+        report_json(transcript)
+    else:
+        report(story(transcript, found.name, full))
+
+
+@commands.command()
+def export(
+    batch: a.NewestBatch = None,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", help="Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
+    ] = None,
+    status: Annotated[
+        Literal["pending", "running", "waiting", "succeeded", "failed", "cancelled"] | None,
+        Option(help="Only rows with this status."),
+    ] = None,
+    transcripts: Annotated[
+        bool, Option("--transcripts", help="Write every step of every row, as JSON Lines.")
+    ] = False,
+    files: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write each row's files to DIR/ROW/. DIR must be new or empty."),
+    ] = None,
+    yes: a.Yes = False,
+    json: a.Json = False,
+) -> None:
+    """Write a batch's results or its rows' files, at any time."""
+    from turnmill.api.entry import find
+    from turnmill.cli.run import check_out
+    from turnmill.cli.terminal import counted, report_json, say
+
+    if not out and (transcripts or not files):
+        raise InputError("Say where to write: -o OUT for results, or --files DIR for rows' files.")
+    found, written = find(batch), {}
+    if out:
+        check_out(found.deployment, out, found.source, yes)
+    if files:
+        written["files"] = found.export_files(files, status)
+        say(f"Wrote {counted(written['files'], 'file')} to {files}.")
+    if out:
+        written["rows"] = found.export(out, status, transcripts)
+        say(f"Wrote {counted(written['rows'], 'row')} to {out}.")
+    now = found.status()
+    if unfinished := now.total - now.ended_rows:
+        say(f"The batch has {counted(unfinished, 'row')} still to do.")
+    if json:
+        report_json(written)

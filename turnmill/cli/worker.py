@@ -1,0 +1,84 @@
+"""The commands that make and watch a fleet."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from turnmill.cli import arguments as a
+
+commands = typer.Typer()
+
+
+@commands.command()
+def worker(
+    agents: Annotated[list[str], Argument(metavar="AGENT", help="The agents to serve.")],
+    processes: Annotated[int, Option(metavar="N", min=1, help="One per core is enough.")] = 1,
+    concurrency: a.Concurrency = 500,
+    queue: Annotated[
+        list[str] | None,
+        Option(help="Serve this tool queue instead of `default`. May be repeated."),
+    ] = None,
+    grace: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="How long a drain waits for calls in flight.")
+    ] = 30,
+    stall: Annotated[
+        float,
+        Option(metavar="SECONDS", min=5, help="Restart a process that is stuck for this long."),
+    ] = 600,
+    metrics_port: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=65535, help="Serve all the processes' metrics here."),
+    ] = None,
+    metrics_host: Annotated[str, Option(help="The address for --metrics-port.")] = "127.0.0.1",
+    verbose: Annotated[bool, Option("--verbose", help="Log every step.")] = False,
+) -> None:
+    """Work on these agents' batches until stopped."""
+    from turnmill.agents.importer import load_agent
+    from turnmill.api.deployment import Deployment
+    from turnmill.api.entry import require_keys
+    from turnmill.monitoring.exporter import Exporter
+    from turnmill.monitoring.logs import start_logging
+    from turnmill.monitoring.observers import prepare
+    from turnmill.workers.brokers import check_broker
+    from turnmill.workers.fleet import WorkerOptions
+    from turnmill.workers.parent import supervise
+
+    deployment = Deployment.from_environment()
+    if deployment.broker_url:
+        check_broker(deployment.broker_url)
+    for reference in agents:
+        require_keys(load_agent(reference))
+    options = WorkerOptions(
+        agents, deployment.database_url, deployment.broker_url, concurrency, queue or [], grace
+    )
+    exporter = None
+    if metrics_port:
+        exporter = Exporter(processes)
+        exporter.serve_all(metrics_host, metrics_port)
+    start_logging(verbose)
+    supervise(options, processes, stall, partial(prepare, verbose, exporter))
+
+
+@commands.command()
+def flower(
+    host: Annotated[str, Option(help="Any but loopback needs TURNMILL_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535)] = 5555,
+) -> None:
+    """Show a fleet's workers and tasks in Flower."""
+    from turnmill.api.deployment import Deployment
+    from turnmill.monitoring.flower import serve_flower
+    from turnmill.server.access import Access
+
+    deployment, access = Deployment.from_environment(), Access.from_environment()
+    serve_flower(deployment.broker_url, host, port, "" if access.generated else access.token)
+
+
+@commands.command()
+def migrate() -> None:
+    """Create the ledger's tables, or bring them up to date."""
+    from turnmill.api.deployment import Deployment
+    from turnmill.cli.terminal import say
+
+    say(f"The ledger {Deployment.from_environment().database.label} is up to date.")

@@ -1,0 +1,38 @@
+"""The demo's batch, with a simulated provider behind it and none of the user's settings."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from turnmill.api import entry
+from turnmill.api.batch import Batch
+from turnmill.api.deployment import Deployment
+from turnmill.demo import ROWS
+from turnmill.demo.agent import Answer, analyst
+from turnmill.demo.script import script
+from turnmill.providers import DEFAULT_MODEL, Model
+from turnmill.simulator import Conversation, Limits, Simulator
+
+_LATENCY = 0.1, 0.5
+_OPTIONS: entry.RunOptions = {"name": "turnmill-demo", "budget": 5, "concurrency": 50}
+
+
+@contextmanager
+def staged() -> Iterator[Batch[Answer]]:
+    """The batch takes the place of the last demo's, in this folder's own ledger."""
+    deployment = Deployment.local()
+    for earlier in entry.list_batches(deployment):
+        if earlier.name == _OPTIONS["name"]:
+            earlier.delete()
+    limits = Limits(requests=10_000, input_tokens=4_000_000)
+    with Simulator(script, _latency, limits=limits, api_key=None, keep_bodies=False) as simulator:
+        # A proxy of the user's could not reach this machine's loopback address.
+        os.environ["no_proxy"] = simulator.host
+        # A model with an address of its own is sent no key.
+        agent = analyst(Model(DEFAULT_MODEL, base_url=simulator.url))
+        yield entry.enter(deployment, agent, ROWS, _OPTIONS, confirm=lambda question: None)[0]
+
+
+def _latency(conversation: Conversation) -> float:
+    return random.uniform(*_LATENCY)

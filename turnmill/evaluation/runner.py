@@ -1,0 +1,198 @@
+"""An evaluation: cases entered as an ordinary batch, and scored from its transcripts."""
+
+import re
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Any, TypedDict, Unpack
+
+from msgspec import structs
+
+from turnmill import codec
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent
+from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
+from turnmill.api.deployment import Deployment
+from turnmill.api.entry import RunOptions, enter, without_a_terminal
+from turnmill.api.submission import Confirm, Source
+from turnmill.errors import InputError
+from turnmill.evaluation.cases import Case, read_cases
+from turnmill.evaluation.checks import Check, failures
+from turnmill.evaluation.eval_agent import CASE, EvalAgent, graded
+from turnmill.evaluation.fakes import faked, made_safe
+from turnmill.evaluation.fingerprint import fingerprint
+from turnmill.evaluation.reports import CaseResult, Report, Trial, rate_of, total
+from turnmill.evaluation.traces import trace
+from turnmill.evaluation.unattended import Wait, in_this_process, see_through
+from turnmill.ledger import batches, evaluations
+from turnmill.providers import Model
+from turnmill.rows import read_rows
+
+# Cases and their report are held in memory.
+MAX_RUNS = 100_000
+
+
+class EvalOptions(TypedDict, total=False):
+    """
+    repeats: Runs of each case.
+    model: Takes the place of every model in the agent.
+    judge: The model that grades rubrics. By default it is the agent's own, whatever `model` is.
+    fakes: By tool name, a function of the tool's arguments or a fixed result.
+    real: Tools that run though they are not read-only.
+    approve: Grant requests for approval, which are otherwise rejected.
+    checks: The functions that `expected_function` may name.
+    The rest are as for `turnmill.run`.
+    """
+
+    repeats: int
+    model: str | Model | None
+    judge: str | Model | None
+    fakes: Mapping[str, object]
+    real: Collection[str]
+    approve: bool
+    checks: Mapping[str, Check]
+    name: str | None
+    new: bool
+    limit: int | None
+    budget: float | None
+    concurrency: int
+    encoding: str | None
+    sheet: str | None
+    yes: bool
+
+
+def evaluate(agent: AnyAgent[Any], cases: Source, **options: Unpack[EvalOptions]) -> Report:
+    """Run and score every case. Raises `Unfinished` if the budget or the provider stops it."""
+    if unknown := options.keys() - EvalOptions.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}.")
+    confirm = without_a_terminal({"yes": options.get("yes", False)})
+    evaluation = Evaluation(agent, cases, options)
+    return evaluation.finish(evaluation.enter(Deployment.from_environment(), confirm))
+
+
+class Evaluation:
+    """Making one reads and checks the cases, and costs nothing. `notes` are for the user."""
+
+    def __init__(self, agent: AnyAgent[Any], source: Source, options: EvalOptions) -> None:
+        self._options, self._repeats = options, options.get("repeats", 1)
+        self._checks, limit = options.get("checks", {}), options.get("limit")
+        for option, value in ("repeats", self._repeats), ("limit", limit):
+            if value is not None and not (isinstance(value, int) and value >= 1):
+                raise InputError(f"The {option} must be a whole number above 0, not {value!r}.")
+        rows = read_rows(
+            source, agent.columns, encoding=options.get("encoding"), sheet=options.get("sheet")
+        )
+        found = read_cases(rows, agent, self._checks)
+        self.cases = list(islice(found, min(limit or MAX_RUNS + 1, MAX_RUNS + 1)))
+        if len(self.cases) * self._repeats > MAX_RUNS:
+            raise InputError(
+                f"An evaluation is at most {MAX_RUNS:,} runs. Lower --limit or --repeats."
+            )
+
+        model, fakes = _model(options.get("model")), options.get("fakes", {})
+        judge = _model(options.get("judge")) or next(iter(Definition.of(agent).models), None)
+        self.agent = made_safe(agent, fakes, options.get("real", ()), lambda own: model or own)
+        fixed = {name: repr(fake) for name, fake in fakes.items() if not callable(fake)}
+        settings = self.cases, self._repeats, judge, fixed, options.get("approve", False)
+        self._examiner = EvalAgent(
+            self.agent, self.cases, judge, fingerprint(self.agent, *settings)
+        )
+        stem = re.sub(r"[^\w-]+", "-", rows.name).strip("-")[:100]
+        self.name = options.get("name") or f"{self._examiner.name}-{stem or 'cases'}"
+        self.notes = list(rows.notes)
+
+    def enter(self, deployment: Deployment, confirm: Confirm) -> Batch[Any]:
+        deployment, given = in_this_process(deployment), self._options
+        options: RunOptions = {
+            "name": self.name,
+            "new": not self._continues(deployment),
+            "budget": given.get("budget"),
+            "concurrency": given.get("concurrency", DEFAULT_CONCURRENCY),
+        }
+        rows = (
+            case.input | {CASE: number}
+            for number, case in enumerate(self.cases, 1)
+            for _ in range(self._repeats)
+        )
+        return enter(deployment, self._examiner, rows, options, confirm)[0]
+
+    def finish(self, batch: Batch[Any], wait: Wait = Batch.wait) -> Report:
+        see_through(batch, self._options.get("approve", False), wait)
+        judging: list[float | None] = []
+        results = []
+        for index, case in enumerate(self.cases):
+            rows = range(index * self._repeats + 1, (index + 1) * self._repeats + 1)
+            results.append(_result(case, [self._trial(batch, row, case, judging) for row in rows]))
+        trials = [trial for case in results for trial in case.trials]
+        report = Report(
+            name=batch.name,
+            agent=self.agent.name,
+            models=sorted({model.name for model in Definition.of(self.agent).models}),
+            created_at=batch.status().created_at,
+            repeats=self._repeats,
+            faked=faked(self.agent),
+            pass_rate=rate_of([[trial.passed for trial in case.trials] for case in results]),
+            tokens=sum(trial.tokens for trial in trials),
+            cost_usd=total([trial.cost_usd for trial in trials]),
+            judge_cost_usd=total(judging),
+            cases=results,
+        )
+        batch.deployment.database.write(evaluations.store, batch.id, codec.dumps(report))
+        return report
+
+    def _continues(self, deployment: Deployment) -> bool:
+        """Only an unfinished evaluation does, and only if nothing that shapes a run has changed."""
+        old = deployment.database.read(batches.named, self.name)
+        if old is None:
+            return False
+        root = Batch(deployment, old.id, old.name).definition.members[""]
+        if root.kind != EvalAgent.__name__:
+            raise InputError(f"Batch {old.name} is not an evaluation. Choose another --name.")
+        finished = deployment.database.read(evaluations.report, old.id) is not None
+        if finished or old.state == "cancelled" or self._options.get("new"):
+            return False
+        if root.shape != self._examiner.shape:
+            self.notes.append(
+                f"{old.name} was unfinished, but its code, cases or options have changed since. "
+                "Starting afresh."
+            )
+            return False
+        self.notes.append(f"Continuing {old.name}. To start afresh instead, pass --new.")
+        return True
+
+    def _trial(self, batch: Batch[Any], row: int, case: Case, judging: list[float | None]) -> Trial:
+        transcript = batch.transcript(row)
+        children = {step.name: step for step in transcript.steps}
+        own, judge = children.get("agent"), children.get("judge")
+        result = structs.replace(transcript.result, input=case.input)
+        run = trace(self.agent, result, own.steps if own else [])
+        found = list(failures(case, run, self._checks))
+        if case.expected.rubric and (judge or not found):
+            found += graded(judge)
+        judging.append(judge.cost_usd if judge else 0)
+        return Trial(
+            row=row,
+            passed=not found,
+            failures=found,
+            output=run.output,
+            tools=run.tools,
+            turns=run.turns,
+            tokens=run.tokens,
+            cost_usd=run.cost_usd,
+            seconds=run.seconds,
+        )
+
+
+def _result(case: Case, trials: list[Trial]) -> CaseResult:
+    passes = [trial.passed for trial in trials]
+    return CaseResult(
+        key=case.key,
+        name=case.name,
+        passed=all(passes),
+        unstable=any(passes) and not all(passes),
+        pass_rate=rate_of([passes]),
+        trials=trials,
+    )
+
+
+def _model(given: str | Model | None) -> Model | None:
+    return Model(given) if isinstance(given, str) else given

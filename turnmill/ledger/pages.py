@@ -1,0 +1,68 @@
+"""Questions whose cost does not grow with a batch, for pages that are asked for again and again."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from sqlalchemy import func, select
+
+from turnmill.ledger import ids
+from turnmill.ledger.batches import BATCHES, StoredBatch
+from turnmill.ledger.reports import without_answer
+from turnmill.ledger.tables import batches, runs, steps
+from turnmill.ledger.transaction import Transaction, among, columns
+from turnmill.ledger.work import HOLDS
+
+_VISIBLE = BATCHES.where(batches.c.state.not_in(["loading", "deleting"]))
+
+
+class Glimpse(Struct):
+    """A row's run, without anything that could be large."""
+
+    row_key: int
+    state: str
+    error_kind: str | None
+    cost: int
+    started_at: float
+    ended_at: float | None
+
+    @property
+    def row(self) -> int:
+        return ids.row_number(self.row_key)
+
+
+_GLIMPSES = select(*columns(runs, Glimpse))
+
+
+def batches_before(tx: Transaction, before: int | None, limit: int) -> list[StoredBatch]:
+    """Newest first."""
+    query = _VISIBLE if before is None else _VISIBLE.where(batches.c.id < before)
+    return tx.load(StoredBatch, query.order_by(batches.c.id.desc()).limit(limit))
+
+
+def open_batches(tx: Transaction, queues: Iterable[str]) -> list[StoredBatch]:
+    """Those of these queues that have rows to start or steps to finish, oldest first."""
+    unstarted = (batches.c.state == "active") & (batches.c.admitted < batches.c.total)
+    unfinished = batches.c.id.in_(select(steps.c.batch_id).distinct())
+    query = _VISIBLE.where(among(batches.c.queue, "queues"), unstarted | unfinished)
+    return tx.load(StoredBatch, query.order_by(batches.c.id), queues=queues)
+
+
+def named_like(tx: Transaction, pattern: str) -> list[StoredBatch]:
+    return tx.load(StoredBatch, _VISIBLE.where(batches.c.name.like(pattern)))
+
+
+def glimpses(tx: Transaction, batch: int, rows: Iterable[int]) -> list[Glimpse]:
+    """Those of the rows that have started, in order."""
+    query = _GLIMPSES.where(among(runs.c.id, "ids"))
+    found = tx.load(Glimpse, query, ids=[ids.root_run(batch, row) for row in rows])
+    return sorted(found, key=lambda run: run.row_key)
+
+
+def unsuccessful(tx: Transaction, batch: int, after: int, limit: int) -> list[Glimpse]:
+    """The next rows that failed or were cancelled."""
+    query = _GLIMPSES.where(without_answer(batch, after))
+    return tx.load(Glimpse, query.order_by(runs.c.row_key).limit(limit))
+
+
+def held_count(tx: Transaction) -> int:
+    return int(tx.scalar(select(func.count()).where(steps.c.reason.in_(HOLDS))))

@@ -1,0 +1,113 @@
+"""An agent's view of long-term memory: what it recalls, searches and adds."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from turnmill.agents.prompts import BadRow, Prompt, PromptSource, as_text
+from turnmill.api.deployment import Deployment
+from turnmill.codec import Json
+from turnmill.errors import DefinitionError, TurnmillError
+from turnmill.memory.embedders import DEFAULT_EMBEDDER, Embedder
+from turnmill.memory.store import MAX_MATCHES, MemoryStore
+from turnmill.providers import Model
+from turnmill.rows import find_column
+from turnmill.tools import Tool, ToolContext, ToolError
+
+_LONGEST_NOTE = 4000
+# The first call in a process may have to download the model.
+_TIMEOUT = 300
+
+
+class Memory:
+    """Long-term memory, for `Agent(memory=...)`.
+
+    Args:
+        namespace: A template or a function of the row, such as "customer-{id}". The model cannot
+            choose another.
+        shared: More namespaces that every row may read, and none may add to.
+        recall: Add the best matches for the prompt to the prompt.
+        search: Give the model the tool `search_memory`.
+        remember: Give the model the tool `remember`.
+        top: How many matches either gives.
+        min_score: The least cosine that counts as a match.
+        embedder: The model that the namespaces were embedded with.
+    """
+
+    def __init__(
+        self,
+        namespace: PromptSource = "default",
+        *,
+        shared: Sequence[str] = (),
+        recall: bool = True,
+        search: bool = False,
+        remember: bool = False,
+        top: int = 5,
+        min_score: float = 0.0,
+        embedder: str | Model = DEFAULT_EMBEDDER,
+    ) -> None:
+        if not isinstance(top, int) or not 1 <= top <= MAX_MATCHES or not -1 <= min_score <= 1:
+            raise DefinitionError(f"A Memory takes top=1 to {MAX_MATCHES}, and min_score=-1 to 1.")
+        self._namespace = Prompt(namespace, "a memory's namespace")
+        self._shared = [shared] if isinstance(shared, str) else list(shared)
+        self._top, self._min_score, self._embedder = top, min_score, embedder
+        self.columns = self._namespace.fields
+        template = namespace if isinstance(namespace, str) else None
+        self.shape = [template, self._shared, Embedder(embedder).name]
+        self.recall = Tool(self._recall, read_only=True, timeout=_TIMEOUT) if recall else None
+        self.tools: list[Tool] = []
+        if search:
+            self.tools.append(Tool(self.search_memory, read_only=True, timeout=_TIMEOUT))
+        if remember:
+            self.tools.append(Tool(self.remember, idempotent=True, timeout=_TIMEOUT))
+
+    def namespace_of(self, row: Json) -> str:
+        for name in self.columns:
+            # Otherwise all the rows that lack an id would share one namespace.
+            if (column := find_column(row, name)) is None or not as_text(row[column]).strip():
+                raise BadRow(f"The row's {name!r} is empty, and names its memory's namespace.")
+        return self._namespace.render(row)
+
+    def search_memory(self, context: ToolContext, query: str) -> str:
+        """Search stored documents and notes by meaning.
+
+        Args:
+            query: A question or a statement, in ordinary words.
+        """
+        return self._recall(context, query) or "Nothing was found."
+
+    def remember(self, context: ToolContext, note: str) -> str:
+        """Store a fact for later tasks.
+
+        Args:
+            note: One fact, worded so that it makes sense on its own.
+        """
+        if not note.strip() or len(note) > _LONGEST_NOTE:
+            raise ToolError(f"A note holds 1 to {_LONGEST_NOTE:,} characters.")
+        self._store().add(note, namespace=self.namespace_of(context.row))
+        return "Stored."
+
+    def _recall(self, context: ToolContext, query: str) -> str:
+        """The matches for a query, one to a line."""
+        names = [self.namespace_of(context.row), *self._shared]
+        try:
+            matches = self._store().search(query, namespaces=names, top=self._top)
+        except TurnmillError as error:
+            raise ToolError(str(error)) from None
+        return "\n".join(
+            f"- {' '.join(match.text.split())}{f' [{match.source}]' if match.source else ''}"
+            for match in matches
+            if match.score >= self._min_score
+        )
+
+    def _store(self) -> MemoryStore:
+        deployment = Deployment.from_environment()
+        file = Path(deployment.database_url.removeprefix("sqlite:///"))
+        inode = file.stat().st_ino if deployment.database_url.startswith("sqlite") else None
+        return MemoryStore(self._embedder, _kept(deployment, inode))
+
+
+@lru_cache(maxsize=1)
+def _kept(deployment: Deployment, inode: int | None) -> Deployment:
+    """Keeps connections between calls, unless the ledger's file was deleted and made again."""
+    return deployment

@@ -1,0 +1,104 @@
+"""Texts as unit vectors, from a local model or an OpenAI-format endpoint."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tenacity
+
+from turnmill import codec
+from turnmill.errors import DefinitionError, ServerError
+from turnmill.ledger.memories import Vectors
+from turnmill.providers import Client, Model, ProviderError
+from turnmill.providers.model import api_key
+from turnmill.providers.sdks import request_options
+
+if TYPE_CHECKING:
+    from fastembed import TextEmbedding
+
+DEFAULT_EMBEDDER = "local:Xenova/all-MiniLM-L6-v2"
+_LOCAL = "local:"
+_DEADLINE = 30.0
+_loading = threading.Lock()
+
+
+class Embedder:
+    """`source` is "local:" and a fastembed model's name, "openai:" and a name, or a `Model`."""
+
+    def __init__(self, source: str | Model) -> None:
+        self.name = source.name if isinstance(source, Model) else source
+        if not self.name.startswith((_LOCAL, "openai:")):
+            raise DefinitionError(
+                f"{self.name!r} is not an embedding model. Start its name with local: or openai:."
+            )
+        self._remote = None
+        if not self.name.startswith(_LOCAL):
+            self._remote = source if isinstance(source, Model) else Model(source)
+
+    def embed(self, texts: Sequence[str], *, query: bool = False) -> Vectors:
+        texts = [codec.printable(text) for text in texts]
+        if self._remote:
+            # On a thread of its own, since the caller's may have a running loop, as in a notebook.
+            with ThreadPoolExecutor(1) as pool:
+                found = pool.submit(asyncio.run, _fetch(self._remote, texts)).result()
+        else:
+            with _loading:
+                model = _load(self.name.removeprefix(_LOCAL))
+            found = list(model.query_embed(texts) if query else model.passage_embed(texts))
+        vectors = np.asarray(found, np.float32)
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if len(vectors) != len(texts) or not np.all(np.isfinite(lengths) & (lengths > 0)):
+            raise ServerError(f"{self.name} did not give one usable vector for each text.")
+        unit: Vectors = vectors / lengths
+        return unit
+
+
+@cache
+def _load(name: str) -> "TextEmbedding":
+    try:
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+    except ImportError:
+        raise DefinitionError("Local embeddings need: pip install 'turnmill[memory]'") from None
+    known = TextEmbedding.list_supported_models()
+    if _LOCAL + name == DEFAULT_EMBEDDER and all(about["model"] != name for about in known):
+        TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384)
+    try:
+        # Callers bring their own threads. The runtime's would spin while they wait for work.
+        return TextEmbedding(name, threads=1)
+    except (ValueError, OSError) as error:
+        raise DefinitionError(f"The embedding model {name} cannot be loaded: {error}") from None
+
+
+async def _fetch(model: Model, texts: list[str]) -> list[Any]:
+    client = Client(model, connections=1)
+    body = {**model.options, "model": model.id, "input": texts, "encoding_format": "float"}
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_passes),
+        wait=tenacity.wait_random_exponential(0.5),
+        stop=tenacity.stop_after_attempt(5),
+        reraise=True,
+    )
+    try:
+        reply: Any = await retrying(_post, client, body)
+        return [each["embedding"] for each in sorted(reply["data"], key=lambda e: e["index"])]
+    except ProviderError as error:
+        raise ServerError(f"{model.name} could not embed: {error}") from None
+    except (LookupError, TypeError):
+        raise ServerError(f"{model.name} did not answer in OpenAI's embeddings format.") from None
+    finally:
+        await client.close()
+
+
+async def _post(client: Client, body: codec.Json) -> Any:
+    options = request_options(client.model, api_key(client.model), stream=False)
+    call = client.sdk.post("/embeddings", body=body, cast_to=object, options=options)
+    return await client.guarded(call, client.model.timeout or _DEADLINE)
+
+
+def _passes(error: BaseException) -> bool:
+    return isinstance(error, ProviderError) and error.kind in ("transient", "throttled")

@@ -1,0 +1,1 @@
+"""Money: what a call reserves, and how many rows it can see through."""

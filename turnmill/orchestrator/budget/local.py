@@ -1,0 +1,119 @@
+"""One worker's money for one batch. A call reserves its worst case, and settles at its cost."""
+
+import asyncio
+import heapq
+import itertools
+
+from turnmill.errors import TurnmillError
+from turnmill.ledger import allowances
+from turnmill.ledger.session import Session
+
+_ASK_AGAIN_AFTER = 0.1
+
+
+class LeaseEnded(Exception):
+    """The money was drawn under a lease that is over, or for a batch that is gone."""
+
+
+class LocalBudget:
+    """Keeps `used + reserved <= allowance`, where the ledger's allowance is never the smaller."""
+
+    def __init__(self, session: Session, batch: int) -> None:
+        self.lease = session.lease
+        self.used = self.reserved = self.allowance = 0
+        self._session, self._batch = session, batch
+        self._waiters: list[tuple[int, int, int, asyncio.Future[bool]]] = []
+        self._arrivals = itertools.count()
+        self._drawing: asyncio.Task[None] | None = None
+        self._short = False
+
+    @property
+    def free(self) -> int:
+        return self.allowance - self.used - self.reserved
+
+    def try_reserve(self, amount: int) -> bool:
+        if amount and (self._waiters or amount > self.free):
+            return False
+        self.reserved += amount
+        return True
+
+    async def reserve(self, amount: int, turn: int) -> bool:
+        """Wait for money, behind the runs that have got further. False if the budget lacks it."""
+        granted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiters, (-turn, next(self._arrivals), amount, granted))
+        self._start_drawing()
+        try:
+            return await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled() and not granted.exception() and granted.result():
+                self.settle(amount, 0)
+            raise
+
+    def settle(self, reserved: int, spent: int) -> None:
+        self.reserved -= reserved
+        self.used += spent
+        self._serve()
+
+    def return_surplus(self, left: int | None) -> None:
+        """Give back what other workers may need, when there is little `left` or little to do."""
+        if self.free > 3 * self.reserved or (left is not None and self.free > max(0, left // 8)):
+            self._start_drawing()
+
+    def close(self) -> None:
+        if self._drawing:
+            self._drawing.cancel()
+        self.allowance = 0
+        self._refuse_all()
+
+    def _start_drawing(self) -> None:
+        if self._drawing is None:
+            self._drawing = asyncio.create_task(self._keep_drawing())
+
+    async def _keep_drawing(self) -> None:
+        try:
+            while await self._draw() and self._waiters:
+                await asyncio.sleep(_ASK_AGAIN_AFTER if self._short else 0)
+        except Exception:
+            self._refuse_all()
+            raise
+        finally:
+            self._drawing = None
+
+    async def _draw(self) -> bool:
+        # The ledger may grant less than before, so nothing beyond this is used until it answers.
+        committed = self.allowance = self.used + self.reserved
+        needs = [amount for _, _, amount, _ in sorted(self._waiters)]
+        cushion = self.reserved + sum(needs)
+        try:
+            grant = await self._session.write(
+                allowances.draw, self.lease, self._batch, committed, needs, cushion
+            )
+        except TurnmillError:
+            grant = None
+        if grant is None:
+            self._refuse_all()
+            return False
+        self.allowance = grant.allowance
+        self._short = grant.allowance < committed + sum(needs)
+        self._serve()
+        for _, _, amount, granted in self._waiters:
+            if grant.left is not None and amount > grant.left and not granted.done():
+                granted.set_result(False)
+        self._serve()
+        return True
+
+    def _serve(self) -> None:
+        while self._waiters:
+            _, _, amount, granted = self._waiters[0]
+            if not granted.done():
+                if amount > self.free:
+                    return
+                self.reserved += amount
+                granted.set_result(True)
+            heapq.heappop(self._waiters)
+
+    def _refuse_all(self) -> None:
+        for *_, granted in self._waiters:
+            if not granted.done():
+                granted.set_exception(LeaseEnded())
+        self._waiters.clear()

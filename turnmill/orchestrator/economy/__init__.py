@@ -1,0 +1,1 @@
+"""Model calls that go to the provider together, as waves, at half price."""

@@ -1,0 +1,94 @@
+"""Following the waves that are out, and bringing their results home."""
+
+import asyncio
+import hashlib
+import time
+from contextlib import aclosing
+
+from turnmill.ledger import waves
+from turnmill.ledger.waves import Wave
+from turnmill.ledger.work import Commit, Failure, History, StoredStep, Wait
+from turnmill.orchestrator.model_calls import answered, failed, prepare
+from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.worker import Worker
+from turnmill.providers import MessageBatches, ProviderError, Response
+from turnmill.providers.batches import Outcome
+
+AT_ONCE = 200
+# How long a creation may take to show in the provider's list, and how far the clocks may differ.
+_SETTLES_IN = 10.0
+_CLOCK_SKEW = 900.0
+
+
+def custom_id(wave: Wave, step: str) -> str:
+    """A step's own id may be too long, and holds characters that a custom id may not."""
+    return f"{wave.id}_{hashlib.sha256(step.encode()).hexdigest()[:32]}"
+
+
+class Collector:
+    def __init__(self, worker: Worker, job: ServedBatch) -> None:
+        self._worker, self._session, self._job = worker, worker.session, job
+        self._orphaned_at: dict[str, float] = {}
+
+    async def follow(self, api: MessageBatches, wave: Wave) -> None:
+        if wave.remote_id is None:
+            await self._find(api, wave)
+        elif (await api.retrieve(wave.remote_id)).ended:
+            await self._collect(api, wave, wave.remote_id)
+
+    async def _find(self, api: MessageBatches, wave: Wave) -> None:
+        """Learn whether a wave was created, when the reply to that was never recorded."""
+        orphaned_for = time.monotonic() - self._orphaned_at.setdefault(wave.id, time.monotonic())
+        known = await self._session.read(waves.remote_ids)
+        listed = await api.recent(wave.created_at - _CLOCK_SKEW)
+        candidates = [b for b in listed if b.requests == wave.requests and b.id not in known]
+        # A batch shows its custom ids only once it has ended. Until then it may be this wave.
+        for candidate in candidates:
+            if candidate.ended:
+                async with aclosing(api.results(candidate.id)) as results:
+                    first, _ = await anext(results, ("", None))
+                if first.startswith(wave.id):
+                    await self._session.write(waves.resolve, wave, candidate.id)
+                    return
+        if orphaned_for > _SETTLES_IN and all(candidate.ended for candidate in candidates):
+            await self._session.write(waves.withdraw, wave)
+
+    async def _collect(self, api: MessageBatches, wave: Wave, remote_id: str) -> None:
+        awaited = {custom_id(wave, id): id for id in await self._session.read(waves.steps_of, wave)}
+        outcomes: dict[str, Outcome] = {}
+        async with aclosing(api.results(remote_id)) as results:
+            async for key, outcome in results:
+                if key in awaited:
+                    outcomes[awaited.pop(key)] = outcome
+                if len(outcomes) == AT_ONCE:
+                    await self._bring_home(wave, outcomes)
+                    outcomes = {}
+        await self._bring_home(wave, outcomes)
+        if awaited:
+            # They may have been billed, so they are fetched again and never sent again.
+            raise ProviderError("transient", f"The results of {remote_id} lack {len(awaited):,}.")
+        await self._session.write(waves.close, wave)
+
+    async def _bring_home(self, wave: Wave, outcomes: dict[str, Outcome]) -> None:
+        worker, job = self._worker, self._job
+        found = await self._session.read(waves.with_histories, outcomes.keys(), wave)
+        commits = [await self._settle(wave, *pair, outcomes[pair[0].id]) for pair in found]
+        await asyncio.gather(*(worker.commit(job, commit) for commit in commits))
+        # The broker should hold about what the workers can take, however large the wave.
+        queues = [worker.queue(job, "")]
+        while sum(await worker.broker.depths(queues) or ()) > 2 * worker.concurrency:
+            await asyncio.sleep(0.1)
+
+    async def _settle(
+        self, wave: Wave, step: StoredStep, history: History, outcome: Outcome
+    ) -> Commit:
+        binding = self._job.bindings[history.member]
+        if isinstance(outcome, ProviderError):
+            return await failed(self._worker, self._job, step, binding, outcome)
+        if not isinstance(outcome, Response):
+            return Commit(step, Wait("pool", needs=step.reserved))
+        self._job.outages[binding.address].succeeded()
+        if question := await prepare(self._worker, self._job, step.id, history):
+            return answered(step, question, outcome, wave.created_at, economy=True)
+        failure = Failure("The agent's code changed while this call was in a wave.", counts=False)
+        return Commit(step, Wait("due", 0), lost=step.reserved, failure=failure)

@@ -1,0 +1,70 @@
+"""A batch as one worker sees it: the frozen definition, beside the code that fits it."""
+
+import hashlib
+from typing import Any
+
+from turnmill import codec
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent
+from turnmill.agents.moves import Opening
+from turnmill.ledger.batches import BatchOptions, StoredBatch
+from turnmill.ledger.tallies import Tally
+from turnmill.ledger.work import History
+from turnmill.media import Media
+from turnmill.orchestrator.breaker import Breaker
+from turnmill.orchestrator.budget.window import first_reservation
+from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.replay_cache import ReplayCache
+from turnmill.orchestrator.retries import Outage
+from turnmill.providers import Said, Setup, cacheable_prefix, tariff, wire_format
+
+
+class ModelBinding:
+    """A member's frozen setup, and what follows from it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.wire = wire_format(setup.model)
+        self.tariff = tariff(setup.model)
+        self.address = codec.dumps(setup.model)
+        # The start that all its calls share, if that is long enough to be cached.
+        self.prefix, self.prefix_tokens = "", 0
+        if cacheable_prefix(setup):
+            bare = self.wire.encode(setup, [Said("user", "?")], max_tokens=1)
+            self.prefix = hashlib.sha256(bare.body).hexdigest()[:12]
+            self.prefix_tokens = bare.input_estimate
+
+
+class ServedBatch:
+    def __init__(self, batch: StoredBatch, definition: Definition, agent: AnyAgent[Any]) -> None:
+        self.members = dict(agent.walk())
+        self.tools = {
+            f"{path}/{name}": tool
+            for path, member in self.members.items()
+            for name, tool in member.tools.items()
+        }
+        self.bindings = {p: ModelBinding(m.setup) for p, m in definition.members.items() if m.setup}
+        self.breaker = Breaker()
+        self.bookmarks = ReplayCache()
+        # One model may be down while another answers.
+        self.outages = {binding.address: Outage() for binding in self.bindings.values()}
+        self.update(batch, Tally(batch.id))
+        # About what a call must reserve. Each call corrects it.
+        self.reservation = first_reservation(definition, self.options.economy)
+
+    def update(self, batch: StoredBatch, tally: Tally) -> None:
+        self.batch, self.tally = batch, tally
+        self.options = codec.decode(batch.options, BatchOptions)
+
+    @property
+    def money_left(self) -> int | None:
+        budget = self.batch.budget
+        return None if budget is None else budget - self.tally.cost - self.tally.lost
+
+    def replay(self, history: History, media: list[Media], kept: Replay | None = None) -> Replay:
+        if kept and history.continues:
+            kept.catch_up(history.records)
+            return kept
+        binding, opening = self.bindings.get(history.member), codec.decode(history.opening, Opening)
+        parse = binding.wire.parse if binding else None
+        return Replay(self.members[history.member], parse, history, opening, media)

@@ -1,0 +1,97 @@
+"""Pages for evaluations: their reports, and what changed from one to another."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+
+from turnmill.api.batch import Batch
+from turnmill.api.entry import find
+from turnmill.api.transcripts import Transcript
+from turnmill.errors import InputError
+from turnmill.evaluation import Report, compare, find_report
+from turnmill.evaluation.reports import CaseResult, Trial
+from turnmill.ledger import evaluations
+from turnmill.server.parameters import BatchName, Cursor, TheBatch, TheHost
+from turnmill.server.render import page
+
+_REPORTS_A_PAGE = 20
+_CASES_A_PAGE = 200
+_HISTORY = 6
+
+router = APIRouter()
+
+
+@router.get("/evaluations")
+def evaluations_page(request: Request, host: TheHost, before: Cursor = None) -> Response:
+    listed = [
+        b for b in host.deployment.database.read(evaluations.listed) if not before or b.id < before
+    ]
+    shown = listed[:_REPORTS_A_PAGE]
+    return page(
+        request,
+        "evaluations",
+        reports=(find_report(batch.name, host.deployment) for batch in shown),
+        next=shown[-1].id if len(listed) > len(shown) else None,
+    )
+
+
+@router.get("/evaluations/{name}")
+def evaluation_page(
+    request: Request,
+    batch: TheBatch,
+    against: BatchName = None,
+    start: Annotated[int, Query(ge=0)] = 0,
+) -> Response:
+    """Unless told otherwise, it compares with the agent's evaluation before this one."""
+    report, listed = (
+        find_report(batch.name, batch.deployment),
+        batch.deployment.database.read(evaluations.listed),
+    )
+    agent = next(each.agent for each in listed if each.id == batch.id)
+    earlier = [each.name for each in listed if each.agent == agent and each.id < batch.id]
+    history = [find_report(name, batch.deployment) for name in earlier[: _HISTORY - 1]]
+    comparison = None
+    if against:
+        comparison = compare(find_report(against, batch.deployment), report)
+    elif history:
+        with suppress(InputError):  # They have no case in common.
+            comparison = compare(history[0], report)
+    cases = sorted(report.cases, key=lambda case: case.passed)
+    return page(
+        request,
+        "evaluation",
+        report=report,
+        history=history,
+        comparison=comparison,
+        others=[each.name for each in listed if each.id != batch.id],
+        checks=_failed_checks(report).most_common(_HISTORY),
+        cases=cases[start : start + _CASES_A_PAGE],
+        next=start + _CASES_A_PAGE if start + _CASES_A_PAGE < len(cases) else None,
+    )
+
+
+@router.get("/evaluations/{name}/cases/{key}")
+def case_page(request: Request, batch: TheBatch, key: str, against: BatchName = None) -> Response:
+    now = _side(batch, key)
+    if now is None:
+        raise HTTPException(404, f"Evaluation {batch.name} has no such case.")
+    before = _side(find(against, batch.deployment), key) if against else None
+    sides = [before, now] if before else [now]
+    return page(request, "case", name=batch.name, against=against, sides=sides)
+
+
+def _failed_checks(report: Report) -> Counter[str]:
+    """The number of runs that failed each check."""
+    trials = (trial for case in report.cases for trial in case.trials)
+    return Counter(check for trial in trials for check in sorted({f.check for f in trial.failures}))
+
+
+def _side(batch: Batch[Any], key: str) -> tuple[str, CaseResult, Trial, Transcript] | None:
+    """The case in one evaluation, with the run that tells most: one that failed, if any did."""
+    for case in find_report(batch.name, batch.deployment).cases:
+        if case.key == key:
+            trial = min(case.trials, key=lambda trial: trial.passed)
+            return batch.name, case, trial, batch.transcript(trial.row)
+    return None

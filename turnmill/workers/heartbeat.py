@@ -1,0 +1,51 @@
+"""Renewing leases from outside the event loop, so that a busy or blocked worker keeps its steps."""
+
+import threading
+from contextlib import suppress
+
+from turnmill.errors import ServerError
+from turnmill.ledger import leases
+from turnmill.ledger.database import Database
+
+BEAT_EVERY = leases.LEASE / 5
+
+
+class Heartbeat:
+    """Beats on a thread, so that a ledger that does not answer holds up nothing else."""
+
+    def __init__(self, database: Database, *processes: str) -> None:
+        self._database = database
+        self._alive, self._dead = set(processes), set[str]()
+        self._stirred, self._stopping = threading.Event(), False
+        self._thread = threading.Thread(target=self._beat, name="turnmill-heart", daemon=True)
+        self._thread.start()
+
+    def beat_for(self, process: str) -> None:
+        self._alive.add(process)
+
+    def report_dead(self, process: str) -> None:
+        """Let others recover its steps without waiting for its lease to run out."""
+        self._alive.discard(process)
+        self._dead.add(process)
+        self._stirred.set()
+
+    def stop(self, wait: float = 0) -> None:
+        """`wait` is how many seconds to allow for the last deaths to be reported."""
+        self._stopping = True
+        self._stirred.set()
+        self._thread.join(wait)
+
+    def _beat(self) -> None:
+        # On SQLite a file lock does this job.
+        last = self._database.file is not None
+        while not last:
+            self._stirred.wait(BEAT_EVERY)
+            self._stirred.clear()
+            last = self._stopping
+            # A beat that fails is made up for by the next.
+            with suppress(ServerError):
+                if not last:
+                    self._database.write(leases.beat, self._alive.copy())
+                if dead := self._dead.copy():
+                    self._database.write(leases.beat, dead, dead=True)
+                    self._dead -= dead

@@ -1,0 +1,117 @@
+"""The parent of a worker's processes. It runs none of the user's code, so it can always beat.
+
+It renews its children's leases, replaces a child that dies, and kills one whose event loop has not
+turned for too long.
+"""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable
+from ctypes import c_double
+from multiprocessing.connection import wait
+
+import uvloop
+
+from turnmill.heap import collect_less_often
+from turnmill.ledger.database import Database
+from turnmill.orchestrator.observer import Observer
+from turnmill.workers.fleet import WorkerOptions, work
+from turnmill.workers.heartbeat import Heartbeat
+
+log = logging.getLogger(__name__)
+
+# Runs first in each child, on its event loop, and is given the child's index.
+Prepare = Callable[[int], Observer]
+
+_RESTART_AFTER = 1.0
+_TIME_TO_START = 120.0
+_TIME_TO_LEAVE = 10.0
+# Not 0, which a tool that ends its process may well give.
+_DRAINED = 77
+
+
+class _Child:
+    def __init__(self, options: WorkerOptions, index: int, prepare: Prepare) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.token = secrets.token_hex(6)
+        self.started_at = time.monotonic()
+        self.pulse = context.RawValue("d", self.started_at + _TIME_TO_START)
+        arguments = options, index, prepare, self.token, self.pulse, os.getpid()
+        self.process = context.Process(target=_main, args=arguments)
+        self.process.start()
+
+
+def supervise(options: WorkerOptions, processes: int, stall: float, prepare: Prepare) -> None:
+    """Run until a signal has drained every child."""
+    heartbeat = Heartbeat(Database(options.database_url))
+    children: dict[int, _Child] = {}
+    deadline: float | None = None
+
+    def start(index: int) -> None:
+        child = children[index] = _Child(options, index, prepare)
+        heartbeat.beat_for(child.token)
+        if deadline is not None:  # The signal came while it was starting.
+            child.process.terminate()
+
+    def drain(number: int, _: object) -> None:
+        nonlocal deadline
+        impatient = deadline is not None and number == signal.SIGINT
+        deadline = time.monotonic() + (0 if impatient else options.grace + _TIME_TO_LEAVE)
+        for child in children.values():
+            child.process.kill() if impatient else child.process.terminate()
+
+    signal.signal(signal.SIGTERM, drain)
+    signal.signal(signal.SIGINT, drain)
+    for index in range(processes):
+        start(index)
+    while children:
+        wait([child.process.sentinel for child in children.values()], 1)
+        for index, child in list(children.items()):
+            now = time.monotonic()
+            if now - child.pulse.value > stall:
+                log.error("Process %s has been stuck for %g s.", child.process.pid, stall)
+            if now - child.pulse.value > stall or (deadline and now > deadline):
+                child.process.kill()
+                child.process.join()
+            if child.process.is_alive():
+                continue
+            del children[index]
+            heartbeat.report_dead(child.token)
+            if deadline is None and child.process.exitcode != _DRAINED:
+                log.error("Process %s ended with %s.", child.process.pid, child.process.exitcode)
+                time.sleep(max(0, child.started_at + _RESTART_AFTER - now))
+                start(index)
+    heartbeat.stop(wait=2)
+
+
+def _main(
+    options: WorkerOptions,
+    index: int,
+    prepare: Prepare,
+    token: str,
+    pulse: c_double,
+    parent: int,
+) -> None:
+    collect_less_often()
+    # Ctrl-C reaches the whole group, and the parent passes it on. SIG_IGN would be inherited by
+    # the programs that tools start.
+    signal.signal(signal.SIGINT, lambda *_: None)
+
+    def turn() -> bool:
+        pulse.value = time.monotonic()
+        return os.getppid() == parent
+
+    async def main() -> bool:
+        return await work(options, token, turn, prepare(index))
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        as_told = runner.run(main())
+        sys.stdout.flush()
+        # A tool's hung thread or task must not keep the process alive.
+        os._exit(_DRAINED if as_told else 1)
