@@ -204,3 +204,29 @@ def test_the_providers_search_always_has_a_bound():
     for options in [{"max_uses": None}, {"allowed_domains": ["a"], "blocked_domains": ["b"]}]:
         with pytest.raises(DefinitionError):
             web_search(**options)
+
+
+@pytest.mark.parametrize(("status", "wait"), [(429, "7"), (503, "7"), (502, None)])
+async def test_a_busy_server_makes_a_read_worth_another_try(call, serve, status, wait):
+    async def busy(request):
+        return web.Response(status=status, headers={"Retry-After": wait} if wait else {})
+
+    url, _ = await serve(busy)
+    for result in [
+        await call(http(allow_private=FIRST), "http_get", url=url),
+        await call(read_page(allow_private=FIRST), url=url),
+        await call(searxng(url), query="mills"),
+    ]:
+        assert (result.outcome, result.retry_after) == ("error", float(wait or 0))
+    sent = await call(http(allow_private=FIRST), "http_send", method="POST", url=url)
+    assert (sent.outcome == "error") == sent.transient == (status == 429)
+
+
+async def test_a_dropped_connection_is_transient_and_a_forbidden_address_is_not(call, serve):
+    async def drop(request):
+        request.transport.close()
+        return web.Response()
+
+    url, _ = await serve(drop)
+    assert (await call(http(allow_private=FIRST), "http_get", url=url)).transient
+    assert not (await call(http(), "http_get", url=url)).transient

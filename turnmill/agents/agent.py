@@ -37,7 +37,8 @@ class Agent(AnyAgent[OutputT]):
         max_iterations: Model calls that may use tools. A run that needs more fails.
         max_tokens: The longest reply.
         max_run_tokens: Input and output tokens for all of one row's calls.
-        tool_output_limit: Characters of a tool's result that the model sees.
+        tool_output_limit: Characters of a tool's result that the model sees, unless the tool has
+            its own `output_limit`.
         attachments: A folder of images and PDFs that rows may attach.
         attachments_column: The column that names a row's files in that folder.
         history: The column that holds a row's earlier messages.
@@ -142,7 +143,9 @@ class Agent(AnyAgent[OutputT]):
         return agent_loop(self, run)
 
     def call_for(self, wanted: ToolCall) -> Call:
-        call = Call(wanted.name, wanted.arguments, self.tool_output_limit)
+        tool = self.tools.get(wanted.name)
+        limit = (tool and tool.output_limit) or self.tool_output_limit
+        call = Call(wanted.name, wanted.arguments, limit)
         if wanted.name not in self._offered:
             names = ", ".join(self._offered) or "none"
             call.refused = "invalid"

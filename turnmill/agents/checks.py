@@ -91,7 +91,15 @@ def guardrail(
     def define(function: Callable[..., Any]) -> Guardrail:
         made = Guardrail(name or function.__name__, on, tools)
         runner = _runner(made.name, function)
-        tool = Tool(runner, name=made.name, description="A check.", read_only=True, timeout=timeout)
+        tool = Tool(
+            runner,
+            name=made.name,
+            description="A check.",
+            internal=True,
+            read_only=True,
+            timeout=timeout,
+            reads_row="row" in inspect.signature(function).parameters,
+        )
         tool.name = made.key
         made.tools = {made.key: tool}
         return made

@@ -42,7 +42,7 @@ class Guards:
             self.tools.update(each.tools)
             self.members.update(each.members)
         if every:
-            self.tools[REVIEW] = Tool(_release, read_only=True)
+            self.tools[REVIEW] = Tool(_release, internal=True, read_only=True)
         self.at = {point: [each for each in every if point in each.points] for point in POINTS}
         self.shape = [[each.name, each.points, each.only] for each in every]
 

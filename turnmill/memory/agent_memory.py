@@ -13,6 +13,7 @@ from turnmill.memory.store import MAX_MATCHES, MemoryStore
 from turnmill.providers import Model
 from turnmill.rows import find_column
 from turnmill.tools import Tool, ToolContext, ToolError
+from turnmill.tools.options import ToolOptions
 
 _LONGEST_NOTE = 4000
 # The first call in a process may have to download the model.
@@ -54,12 +55,14 @@ class Memory:
         self.columns = self._namespace.fields
         template = namespace if isinstance(namespace, str) else None
         self.shape = [template, self._shared, Embedder(embedder).name]
-        self.recall = Tool(self._recall, read_only=True, timeout=_TIMEOUT) if recall else None
+        common = ToolOptions(timeout=_TIMEOUT, reads_row=template is None or bool(self.columns))
+        reading = common | ToolOptions(read_only=True)
+        self.recall = Tool(self._recall, internal=True, **reading) if recall else None
         self.tools: list[Tool] = []
         if search:
-            self.tools.append(Tool(self.search_memory, read_only=True, timeout=_TIMEOUT))
+            self.tools.append(Tool(self.search_memory, **reading))
         if remember:
-            self.tools.append(Tool(self.remember, idempotent=True, timeout=_TIMEOUT))
+            self.tools.append(Tool(self.remember, **common | ToolOptions(idempotent=True)))
 
     def namespace_of(self, row: Json) -> str:
         for name in self.columns:

@@ -5,7 +5,8 @@ from typing import Any
 
 from turnmill.codec import Json, loads, printable
 from turnmill.providers.exchange import ProviderError
-from turnmill.providers.rate_headers import rate_limits, retry_after
+from turnmill.providers.rate_headers import rate_limits
+from turnmill.waits import retry_after
 
 _ACCOUNT_CODES = {
     "billing_error",

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnmill.tools.definition import ServerTool, Tool, Tools, flatten, tool
-from turnmill.tools.results import ToolError, ToolResult
+from turnmill.tools.results import ToolError, ToolResult, ToolUnavailable
 from turnmill.tools.workspace import PRIVATE, ToolContext, Workspace
 
 # The built-in sets are left out, or `import *` would need every extra.
@@ -15,6 +15,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "ToolResult",
+    "ToolUnavailable",
     "Tools",
     "Workspace",
     "flatten",

@@ -2,11 +2,11 @@
 
 import asyncio
 import copy
+import dataclasses
 import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, Unpack, overload
 
 import docstring_parser
@@ -15,7 +15,13 @@ from typing_extensions import ParamSpec, TypeVar
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.tools.arguments import check_finite, from_schema, from_signature
-from turnmill.tools.options import ToolOptions, approval_rule, check_name, check_options
+from turnmill.tools.options import (
+    DEFAULT_RETRIES,
+    ToolOptions,
+    approval_rule,
+    check_name,
+    check_options,
+)
 from turnmill.tools.results import ToolError, ToolResult, attempt, raised, returned
 from turnmill.tools.threads import on_thread
 from turnmill.tools.workspace import ToolContext
@@ -31,7 +37,8 @@ class Tool(Generic[P, R]):
     """A function that a model may call. Most are made with `@tool`.
 
     Given a `schema`, arguments are checked against that instead of the type hints, and the function
-    takes them as keywords.
+    takes them as keywords. An `internal` tool is one of turnmill's own, such as a guardrail's
+    check: no model is offered it, and it is not counted among a run's tool calls.
     """
 
     def __init__(
@@ -41,6 +48,7 @@ class Tool(Generic[P, R]):
         name: str | None = None,
         description: str | None = None,
         schema: Json | None = None,
+        internal: bool = False,
         **options: Unpack[ToolOptions],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -64,7 +72,11 @@ class Tool(Generic[P, R]):
         )
         self.read_only = options.get("read_only", False)
         self.idempotent = options.get("idempotent", False)
+        self.internal = internal
+        repeatable = self.read_only or self.idempotent
+        self.retries = options.get("retries", DEFAULT_RETRIES if repeatable else 0)
         self.timeout = options.get("timeout", 60)
+        self.output_limit = options.get("output_limit")
         self.approval = options.get("approval", False)
         self.concurrency = options.get("concurrency", 32)
         self.fleet_concurrency = options.get("fleet_concurrency")
@@ -72,6 +84,7 @@ class Tool(Generic[P, R]):
         self.queue = options.get("queue")
         self.subprocess = options.get("subprocess", False)
         self.sequential = options.get("sequential", False)
+        self.reads_row = bool(self._context) and options.get("reads_row", True)
         # Puts the row's first files in place. `flatten` shares it among an agent's tools.
         self.seed: Callable[[ToolContext], Awaitable[None]] | None = None
         self._rule = approval_rule(self.name, self.approval, self.schema["properties"])
@@ -110,7 +123,10 @@ class Tool(Generic[P, R]):
 
     async def execute(self, bound: Json, context: ToolContext) -> ToolResult:
         """Run one call. Every failure is a result; only the caller's own cancellation is raised."""
-        arguments = {**bound, self._context: context} if self._context else bound
+        arguments = bound
+        if self._context:
+            given = context if self.reads_row else dataclasses.replace(context, row={})
+            arguments = {**bound, self._context: given}
         loop = asyncio.get_running_loop()
         task = None
         if self._is_async or self.subprocess or self.seed:
@@ -185,7 +201,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return Tool(function, **options)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ServerTool:
     """A tool that the provider runs. Its definition goes into the request as it is."""
 

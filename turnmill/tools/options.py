@@ -11,13 +11,18 @@ from turnmill.errors import DefinitionError
 
 Approval = bool | Callable[..., object]
 
+DEFAULT_RETRIES = 2
+
+_OPTIONAL = ("fleet_concurrency", "per_minute", "queue", "approval", "output_limit")
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class ToolOptions(TypedDict, total=False):
     read_only: bool
     idempotent: bool
+    retries: int
     timeout: float
+    output_limit: int | None
     approval: Approval
     concurrency: int
     fleet_concurrency: int | None
@@ -25,6 +30,7 @@ class ToolOptions(TypedDict, total=False):
     queue: str | None
     subprocess: bool
     sequential: bool
+    reads_row: bool
 
 
 def check_name(what: str, name: object) -> None:
@@ -40,16 +46,23 @@ def check_options(name: str, options: ToolOptions) -> None:
         if key not in ToolOptions.__annotations__:
             known = ", ".join(ToolOptions.__annotations__)
             raise DefinitionError(f"Tool {name} has an unknown option {key}. Choose from {known}.")
-        if value is None and key in ("fleet_concurrency", "per_minute", "queue", "approval"):
+        if value is None and key in _OPTIONAL:
             continue
         if key == "queue":
             check_name(f"the queue of tool {name}", value)
         elif wanted := _wanted(key, value):
             raise DefinitionError(f"Tool {name} has {key}={value!r}. Give {wanted}.")
+    if options.get("retries") and not (options.get("read_only") or options.get("idempotent")):
+        raise DefinitionError(
+            f"Tool {name} has retries={options['retries']}, which could repeat its side effect. "
+            "Add read_only=True or idempotent=True if that is true of it, or remove retries."
+        )
 
 
 def _wanted(key: str, value: Any) -> str | None:
-    if key in ("concurrency", "fleet_concurrency"):
+    if key == "retries":
+        return None if type(value) is int and value >= 0 else "a whole number, 0 or more"
+    if key in ("concurrency", "fleet_concurrency", "output_limit"):
         return None if type(value) is int and value > 0 else "a whole number above 0"
     if key in ("timeout", "per_minute"):
         return None if type(value) in (int, float) and 0 < value < math.inf else "a number above 0"

@@ -20,16 +20,31 @@ class ToolError(Exception):
     """The call failed and had no effect. The model reads the message, and may try again."""
 
 
+class ToolUnavailable(ToolError):
+    """The call had no effect, and may succeed later: after `retry_after` seconds, if given."""
+
+    def __init__(self, message: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = max(float(retry_after or 0), 0.0)
+
+
 class ToolResult(msgspec.Struct, omit_defaults=True):
     """How a call ended. After "raised" or "timeout", nobody knows whether it had its effect.
 
     `is_json` says that `text` is the JSON form of a return value that was not a string.
+    `retry_after` is set on an "error" that may pass, to the least seconds to wait, which may be 0.
     """
 
     text: str
     outcome: Literal["ok", "error", "raised", "timeout"] = "ok"
     media: list[Media] = []
     is_json: bool = False
+    retry_after: float | None = None
+
+    @property
+    def transient(self) -> bool:
+        """Whether another try could end differently."""
+        return self.outcome in ("raised", "timeout") or self.retry_after is not None
 
 
 def attempt(function: Callable[..., Any], arguments: dict[str, Any]) -> ToolResult:
@@ -68,7 +83,8 @@ def raised(error: BaseException) -> ToolResult:
     # This survives an exception whose own __str__ raises.
     message = str(traceback.TracebackException(type(error), error, None, compact=True))
     if isinstance(error, ToolError):
-        return ToolResult(redact(message) or "The call failed.", "error")
+        wait = error.retry_after if isinstance(error, ToolUnavailable) else None
+        return ToolResult(redact(message) or "The call failed.", "error", retry_after=wait)
     name = type(error).__name__
     return ToolResult(redact(f"{name}: {message}" if message else name), "raised")
 

@@ -127,4 +127,4 @@ def _as_tool(function: Callable[[Any], Any]) -> Tool:
         """Merge the branches' results."""
         return function(results)
 
-    return Tool(merge, read_only=True)
+    return Tool(merge, internal=True, read_only=True)

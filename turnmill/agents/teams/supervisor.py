@@ -47,7 +47,7 @@ class Supervisor(Agent[OutputT]):
         require_reading(self, self.specialists, "a task")
         if clash := self.tools.keys() & self.specialists:
             raise DefinitionError(f"{name} has a tool and a specialist named {min(clash)}.")
-        self.tools = {**self.tools, DELEGATE: Tool(_delegate, read_only=True)}
+        self.tools = {**self.tools, DELEGATE: Tool(_delegate, internal=True, read_only=True)}
 
     @property
     def columns(self) -> list[str]:

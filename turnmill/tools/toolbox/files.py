@@ -33,7 +33,9 @@ def files(*, seed: Seed | None = None) -> list[Tool]:
     plant = None if seed is None else seeder(seed)
     functions = (read_file, write_file, edit_file, delete_file, list_files, search_files)
     # Changes are committed with the call's result, so a repeated call starts from the same files.
-    tools: list[Tool] = [Tool(each, read_only=True, sequential=True) for each in functions]
+    tools: list[Tool] = [
+        Tool(each, read_only=True, sequential=True, reads_row=callable(seed)) for each in functions
+    ]
     for each in tools:
         each.seed = plant
     return tools

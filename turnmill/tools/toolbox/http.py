@@ -41,7 +41,7 @@ def http(
         """Send a GET request, and return the status and the body. Credentials are added for you."""
         return show(await web.request("GET", url, headers or {}))
 
-    @tool(approval=approval, timeout=timeout)
+    @tool(approval=approval, timeout=timeout, reads_row=False)
     async def http_send(
         context: ToolContext,
         method: Literal["POST", "PUT", "PATCH", "DELETE"],

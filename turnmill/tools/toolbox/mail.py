@@ -71,12 +71,12 @@ def email(
         message.set_content(body, cte="quoted-printable")
         return message
 
-    @tool(approval=approval, timeout=timeout, concurrency=4)
+    @tool(approval=approval, timeout=timeout, concurrency=4, reads_row=False)
     def send_email(context: ToolContext, to: Recipients, subject: Line, body: Body) -> str:
         """Send a plain-text email."""
         return _deliver(server, compose(context, to, subject, body), organizer, to, timeout)
 
-    @tool(approval=approval, timeout=timeout, concurrency=4)
+    @tool(approval=approval, timeout=timeout, concurrency=4, reads_row=False)
     def send_invitation(
         context: ToolContext,
         to: Recipients,

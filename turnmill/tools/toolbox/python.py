@@ -4,7 +4,7 @@ import sys
 
 from turnmill.tools.definition import Tool, tool
 from turnmill.tools.results import ToolResult
-from turnmill.tools.toolbox.sandbox import GRACE_SECONDS, Sandbox
+from turnmill.tools.toolbox.sandbox import Sandbox, code_options
 from turnmill.tools.workspace import ToolContext, as_bytes
 
 # Runs the model's script, then saves the figures that it left open, unless it saved its own.
@@ -26,7 +26,7 @@ if (pyplot := sys.modules.get("matplotlib.pyplot")) and images() <= before:
 
 def python(*, full: bool = False, timeout: float = 60, memory_mb: int = 2048) -> list[Tool]:
     """`run_python`. With `full`, it is this environment's own Python and packages."""
-    define = tool(read_only=True, sequential=True, timeout=timeout + GRACE_SECONDS, concurrency=8)
+    define = tool(**code_options(timeout))
     if full:
         sandbox = Sandbox(timeout, memory_mb)
 

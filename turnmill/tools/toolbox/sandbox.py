@@ -12,6 +12,7 @@ import msgspec
 
 from turnmill import codec
 from turnmill.errors import DefinitionError
+from turnmill.tools.options import ToolOptions
 from turnmill.tools.processes import child
 from turnmill.tools.results import ToolError, ToolResult
 from turnmill.tools.toolbox.images import as_image
@@ -42,6 +43,18 @@ class _Report(msgspec.Struct):
     status: int | None
     output: str
     changes: dict[str, bytes | None]
+
+
+def code_options(timeout: float) -> ToolOptions:
+    """For a tool that runs the model's code. Code that ran out of time would do so again."""
+    return ToolOptions(
+        read_only=True,
+        retries=0,
+        sequential=True,
+        reads_row=False,
+        timeout=timeout + GRACE_SECONDS,
+        concurrency=8,
+    )
 
 
 @dataclass(frozen=True)

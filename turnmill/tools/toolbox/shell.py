@@ -2,7 +2,7 @@
 
 from turnmill.tools.definition import Tool, tool
 from turnmill.tools.results import ToolResult
-from turnmill.tools.toolbox.sandbox import GRACE_SECONDS, Sandbox
+from turnmill.tools.toolbox.sandbox import Sandbox, code_options
 from turnmill.tools.workspace import ToolContext, as_bytes
 
 
@@ -10,7 +10,7 @@ def shell(*, timeout: float = 60, memory_mb: int = 2048, processes: int = 64) ->
     """`run_shell`, under bubblewrap. `memory_mb` limits the address space of each process."""
     sandbox = Sandbox(timeout, memory_mb, processes)
 
-    @tool(read_only=True, sequential=True, timeout=timeout + GRACE_SECONDS, concurrency=8)
+    @tool(**code_options(timeout))
     async def run_shell(context: ToolContext, command: str) -> ToolResult:
         """Run a bash command in the workspace and return its output and exit status.
 

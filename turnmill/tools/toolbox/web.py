@@ -1,6 +1,8 @@
 """One HTTP exchange under the address rules, with credentials that the model never sees."""
 
 import codecs
+import errno
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,9 +12,10 @@ from yarl import URL
 
 from turnmill.errors import DefinitionError
 from turnmill.tools.redaction import hide
-from turnmill.tools.results import ToolError
+from turnmill.tools.results import ToolError, ToolUnavailable
 from turnmill.tools.toolbox.addresses import Addresses
 from turnmill.tools.toolbox.streams import read_up_to
+from turnmill.waits import retry_after
 
 MAX_BYTES = 5 * 2**20
 
@@ -20,6 +23,9 @@ Credentials = Mapping[str, Mapping[str, str]]
 
 # These would send a request somewhere else, reframe it, or turn a read into a write.
 _RESERVED = ("host", "content-length", "transfer-encoding", "x-http-method", "x-method-override")
+_THROTTLED = 429
+# A gateway may answer with one of these after the server has acted, so only a read is tried again.
+_DOWN = (502, 503, 504)
 
 
 class Fetched(NamedTuple):
@@ -77,8 +83,15 @@ class Web:
                     data = await read_up_to(response.content, MAX_BYTES + 1)
             except aiohttp.ClientError as error:
                 unsent = isinstance(error, (aiohttp.ClientConnectorError, aiohttp.InvalidURL))
-                kind = ToolError if reads or unsent else ConnectionError
+                harmless = ToolUnavailable if _is_transient(error) else ToolError
+                kind = harmless if reads or unsent else ConnectionError
                 raise kind(self.hide(f"{type(error).__name__}: {error}")) from None
+        if response.status == _THROTTLED or (reads and response.status in _DOWN):
+            wait = retry_after(response.headers)
+            advice = f" It asks for a wait of {wait:.0f} seconds." if wait else ""
+            said = self.hide(data.decode(errors="replace"))[:300]
+            message = f"The server answered with HTTP status {response.status}.{advice} {said}"
+            raise ToolUnavailable(message.strip(), wait)
         return Fetched(
             response.url,
             response.status,
@@ -101,6 +114,14 @@ class Web:
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             # On these two, aiohttp would send a PUT or a DELETE a second time.
             raise aiohttp.ClientConnectionError(str(error)) from None
+
+
+def _is_transient(error: aiohttp.ClientError) -> bool:
+    """A forbidden address, an unknown name or a bad certificate will be the same next time."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        lasting = error.errno in (errno.EACCES, socket.EAI_NONAME)
+        return not lasting and not isinstance(error, aiohttp.ClientSSLError)
+    return isinstance(error, (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError))
 
 
 def _origin(text: str) -> tuple[str, str | None, int | None]:
