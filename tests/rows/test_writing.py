@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from pydantic import BaseModel
 from python_calamine import CalamineWorkbook
 
@@ -66,6 +67,13 @@ def test_tables_spread_typed_output_and_keep_a_failed_rows_text(tmp_path, suffix
     assert (good["_ratings"], bool(good["_output"])) == ('[{"score":1}]', False)
     assert (bad["_error"], bad["_error_kind"]) == ("Cut off.", "truncated")
     assert bad["_output"] == "half an ans"
+
+
+@pytest.mark.parametrize("suffix", TABLES)
+def test_a_table_names_what_gave_each_answer(tmp_path, suffix):
+    named = replace(result(), version="a1b2", model="anthropic:claude-haiku-4-5")
+    [row] = round_trip(tmp_path / f"o.{suffix}", [named])
+    assert (row["_version"], row["_model"]) == ("a1b2", "anthropic:claude-haiku-4-5")
 
 
 @pytest.mark.parametrize("suffix", TABLES)

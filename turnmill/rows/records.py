@@ -40,3 +40,6 @@ class Result(Struct, Generic[OutputT], frozen=True, omit_defaults=True):
     output_tokens: int
     # A field with a default is left out of files while it holds that default.
     ratings: list[dict[str, Any]] | None = None
+    # The agent's version and the model that gave the answer.
+    version: str | None = None
+    model: str | None = None

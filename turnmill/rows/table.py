@@ -21,6 +21,8 @@ _OWN_COLUMNS: dict[str, type] = {
     "_input_tokens": int,
     "_output_tokens": int,
     "_row": int,
+    "_version": str,
+    "_model": str,
 }
 _FORMULA = re.compile(r"[\s\x00]*[-+=@\uff0b\uff0d\uff1d\uff20]")
 # A signed number, an amount, a phone number in groups or a lone dash has nothing to evaluate.
@@ -63,6 +65,8 @@ def tabulate(
             result.input_tokens,
             result.output_tokens,
             result.row,
+            result.version,
+            result.model,
         )
         if fields is not None:
             row.append(None if isinstance(output, dict) and output.keys() <= known else output)
