@@ -1,5 +1,6 @@
 """An agent as a batch freezes it, and what makes two of those the same."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,8 @@ from msgspec import Struct, structs
 
 from turnmill import codec
 from turnmill.agents.member import SUMMARISER, AnyAgent
+from turnmill.agents.moves import LOOP_VERSION
+from turnmill.agents.prompts import Prompt
 from turnmill.codec import Json
 from turnmill.providers import Model, Setup
 
@@ -17,7 +20,10 @@ _NAMED_SCHEMAS = ("properties", "$defs")
 
 
 class Member(Struct, frozen=True):
-    """`prompt` is None for a function. `tools` and `output` are schemas without their prose."""
+    """`prompt` is None for a function. `tools` and `output` are schemas without their prose.
+
+    `sequential` names the tools whose calls go one after another, where the batch recorded that.
+    """
 
     kind: str
     shape: str
@@ -27,15 +33,18 @@ class Member(Struct, frozen=True):
     tools: dict[str, Json]
     output: Json | None
     fields: list[str] = []
+    sequential: list[str] | None = None
 
 
 class Definition(Struct, frozen=True):
     name: str
     members: dict[str, Member]
+    loop: int = 1
 
     @classmethod
     def of(cls, agent: AnyAgent[Any]) -> "Definition":
-        return cls(agent.name, {path: _freeze(member) for path, member in agent.walk()})
+        members = {path: _freeze(member) for path, member in agent.walk()}
+        return cls(agent.name, members, LOOP_VERSION)
 
     @property
     def setups(self) -> list[Setup]:
@@ -58,15 +67,16 @@ class Definition(Struct, frozen=True):
     @property
     def interface(self) -> dict[str, str]:
         """What a worker's code must have in common with a batch to serve it, part by part."""
-        parts = {}
-        for path, member in self.authored.items():
-            whose = f" of {path[1:]}" if path else ""
-            parts[f"kind{whose}"] = _digest(member.kind)
-            if member.shape:
-                parts[f"configuration{whose}"] = _digest(member.shape)
-            parts[f"output{whose}"] = _digest(member.output)
-            parts |= {f"tool {name}{whose}": _digest(s) for name, s in member.tools.items()}
+        parts = self._structure()
+        if self.loop > 1:  # The queues of the first loop's batches were named without it.
+            parts["version of turnmill's loop"] = str(self.loop)
         return parts
+
+    @property
+    def version(self) -> str:
+        """A digest of all that the models are sent. Limits, prices and addresses are left out."""
+        words = {path: _words(member) for path, member in self.authored.items()}
+        return _digest([self.name, self._structure(), words])
 
     @property
     def queue(self) -> str:
@@ -74,14 +84,13 @@ class Definition(Struct, frozen=True):
         return f"{self.name}.{_digest(self.interface)}"
 
     def changes_since(self, old: "Definition") -> Iterator[str]:
+        """Nothing, if the version is the same and this code can serve the old one's batches."""
         if self.name != old.name:
             yield f"the agent is {self.name}, not {old.name}"
         yield from misfits(old.interface, self.interface)
         for path in sorted(self.authored.keys() & old.members.keys()):
-            now, before = _words(self.members[path]), _words(old.members[path])
-            for part in now:
-                if now[part] != before[part]:
-                    yield f"the {part}{f' of {path[1:]}' if path else ''} differs"
+            for part in _reworded(old.members[path], self.members[path]):
+                yield f"the {part}{_whose(path)} differs"
 
     def reached_as(self, new: "Definition") -> "Definition":
         """This definition with the other's addresses, prices and limits, which may change."""
@@ -92,7 +101,30 @@ class Definition(Struct, frozen=True):
                 setup = structs.replace(member.setup, model=latest.setup.model)
                 member = structs.replace(member, setup=setup, max_tokens=latest.max_tokens)
             members[path] = member
-        return Definition(self.name, members)
+        return structs.replace(self, members=members)
+
+    def impose_on(self, agent: AnyAgent[Any], path: str = "") -> AnyAgent[Any]:
+        """A copy of code that fits this definition, which makes the moves that were frozen."""
+        twin, frozen = copy.copy(agent), self.members[path]
+        if frozen.prompt not in (None, agent.prompt.source):
+            twin.prompt = Prompt(frozen.prompt, agent.name)
+        if frozen.sequential is not None:
+            twin.sequential = frozenset(frozen.sequential)
+        twin.members = {
+            name: self.impose_on(member, f"{path}/{name}") for name, member in agent.members.items()
+        }
+        return twin
+
+    def _structure(self) -> dict[str, str]:
+        parts = {}
+        for path, member in self.authored.items():
+            whose = _whose(path)
+            parts[f"kind{whose}"] = _digest(member.kind)
+            if member.shape:
+                parts[f"configuration{whose}"] = _digest(member.shape)
+            parts[f"output{whose}"] = _digest(member.output)
+            parts |= {f"tool {name}{whose}": _digest(s) for name, s in member.tools.items()}
+        return parts
 
 
 def misfits(needed: Mapping[str, str], offered: Mapping[str, str]) -> Iterator[str]:
@@ -107,14 +139,36 @@ def misfits(needed: Mapping[str, str], offered: Mapping[str, str]) -> Iterator[s
             yield f"the {part} {what}"
 
 
-def _words(member: Member) -> dict[str, object]:
-    setup = member.setup
-    return {
-        "prompt": member.prompt,
-        "model": setup and (setup.model.name, codec.dumps(setup.model.options)),
-        "system prompt": setup and setup.system,
-        "set of server-side tools": setup and setup.server_tools,
+def _whose(path: str) -> str:
+    return f" of {path[1:]}" if path else ""
+
+
+def _words(member: Member) -> dict[str, str]:
+    """A digest of each thing that a member's model is sent."""
+    parts: Json = {"prompt": member.prompt}
+    if setup := member.setup:
+        parts |= {
+            "model": [setup.model.name, setup.model.options],
+            "system prompt": setup.system,
+            "set of server-side tools": setup.server_tools,
+            "description of the output": setup.output_schema,
+        }
+        parts |= {f"description of tool {t.name}": [t.description, t.schema] for t in setup.tools}
+    # A definition that was stored has been through JSON, which knows no tuples or dates.
+    return {part: _digest(value) for part, value in codec.loads(codec.dumps(parts)).items()}
+
+
+def _reworded(old: Member, new: Member) -> list[str]:
+    """The words that differ, but for those of a tool or an output whose very schema does."""
+    misfit = {
+        f"description of tool {name}"
+        for name in old.tools.keys() | new.tools.keys()
+        if old.tools.get(name) != new.tools.get(name)
     }
+    if old.output != new.output:
+        misfit.add("description of the output")
+    before, now = _words(old), _words(new)
+    return [p for p in now | before if now.get(p) != before.get(p) and p not in misfit]
 
 
 def _freeze(agent: AnyAgent[Any]) -> Member:
@@ -128,6 +182,7 @@ def _freeze(agent: AnyAgent[Any]) -> Member:
         {name: _bare(tool.schema) for name, tool in agent.tools.items()},
         schema and _bare(schema),
         agent.output.fields,
+        sorted(agent.sequential),
     )
 
 

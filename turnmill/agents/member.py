@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, Literal
 
@@ -50,6 +51,11 @@ class AnyAgent(ABC, Generic[OutputT]):
     def first_step(self) -> Literal["infer", "reconcile"]:
         """Only a hint: "infer" spares a task where the first move is a model call."""
         return "reconcile"
+
+    @cached_property
+    def sequential(self) -> frozenset[str]:
+        """The tools whose calls go one after another."""
+        return frozenset(name for name, tool in self.tools.items() if tool.sequential)
 
     @property
     def columns(self) -> list[str]:

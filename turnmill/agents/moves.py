@@ -20,6 +20,10 @@ from turnmill.providers import Message, Reply, Said
 
 T = TypeVar("T")
 
+# Goes up when turnmill's own programs would make other moves over the same records. It is part of
+# a batch's queue, so no worker plays records that a loop of another version made.
+LOOP_VERSION = 1
+
 # A record's turn and position.
 Place = tuple[int, int]
 

@@ -92,8 +92,7 @@ def _groups(agent: AnyAgent[object], moves: Sequence[Call | Delegate]) -> list[l
     groups: list[list[int]] = [[]]
     taken = False
     for index, move in enumerate(moves):
-        tool = agent.tools.get(move.tool) if isinstance(move, Call) else None
-        sequential = tool is not None and tool.sequential
+        sequential = isinstance(move, Call) and move.tool in agent.sequential
         if sequential and taken:
             groups.append([index])
         else:

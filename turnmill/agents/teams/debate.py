@@ -50,7 +50,7 @@ class Debate(Team[OutputT]):
         # An agent's revision is added to its rendered prompt. A team's members render their own.
         readers = [self.critic, self.drafter] if isinstance(drafter, Team) else [self.critic]
         require_reading(self, readers, "the draft")
-        self.first, self.output = [drafter], drafter.output
+        self.first, self.output = [self.drafter], drafter.output
         self.settings = {"roles": [self.drafter, self.critic], "no agreement": on_no_agreement}
 
     def play(self, run: Run) -> Program:

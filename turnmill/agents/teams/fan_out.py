@@ -62,9 +62,9 @@ class FanOut(Team[Any]):
         if len(set(self.branches)) < len(self.branches):
             raise DefinitionError(f"{name} lists a branch twice. Give each a name of its own.")
         self.router = self.merger = None
-        self.first = [self.members[branch] for branch in self.branches]
+        self.first = self.branches
         if router is not None:
-            [self.router], self.first = enrol(self, [router], "router"), [router]
+            [self.router] = self.first = enrol(self, [router], "router")
             require_reading(self, self.branches, "a subtask")
             if "subtasks" not in (router.output.schema or {}).get("properties", ()):
                 raise DefinitionError(f"The router of {name} needs output=subtasks(branches).")

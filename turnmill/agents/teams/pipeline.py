@@ -21,7 +21,7 @@ class Pipeline(Team[Any]):
     ) -> None:
         super().__init__(name, prompt, description)
         self.stages = enrol(self, stages, "stages")
-        self.first = [self.members[self.stages[0]]]
+        self.first = self.stages[:1]
         self.output = self.members[self.stages[-1]].output
         self.settings = {"stages": self.stages}
 

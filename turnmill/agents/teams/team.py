@@ -23,7 +23,7 @@ class Team(AnyAgent[OutputT]):
     """Without a `prompt` of its own, a team passes on what it is handed, or else the row."""
 
     # The members that are handed the team's own prompt.
-    first: Sequence[Member] = ()
+    first: Sequence[str] = ()
 
     def __init__(self, name: str, prompt: PromptSource | None, description: str) -> None:
         super().__init__(name, description)
@@ -45,7 +45,7 @@ class Team(AnyAgent[OutputT]):
 
     @property
     def needs_prompt(self) -> bool:
-        return any("prompt" in member.columns for member in self.first)
+        return any("prompt" in self.members[name].columns for name in self.first)
 
     def open(self, row: Json) -> Opening:
         if self.passes_on and not self.needs_prompt:
