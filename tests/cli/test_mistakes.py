@@ -51,9 +51,8 @@ def test_a_mistake_in_a_later_command_is_explained(stage, run):
         "resume shop-rows --budget nan": "above 0",
         "approve": "Give either ids",
         "approve --all": "Give either ids",
-        "approve 7": "is not the id of a call",
-        "approve 9-1:0.0": "Not waiting",
-        "reject 9-1:0.0 --batch shop-rows": "another batch",
+        "approve 7": "is not the id of a held call",
+        "approve 0123456789abcdef": "No call has this id",
         "init agent.py": "cannot be written",
     }.items():
         assert message in stage.cli(*command.split(), expect=2).err

@@ -8,10 +8,12 @@ from typing import Literal
 import httpx2
 from pydantic import BaseModel
 
+from tests.ledger.seeds import new_lease
 from tests.servers import until
 from turnmill import Agent, tool
 from turnmill.api.deployment import Deployment
 from turnmill.api.host import Host
+from turnmill.ledger import claims, leases, schedule
 from turnmill.server.access import Access
 from turnmill.server.listener import Server
 from turnmill.simulator import Turn, call
@@ -50,6 +52,15 @@ def script(conversation):
     if verb == "ramble":
         return Turn(rest, stop_reason="max_tokens")
     return rest
+
+
+def kill_mid_call(batch):
+    """Leave in the ledger what a worker would that died in every call that is due."""
+    database = batch.deployment.database
+    lease = new_lease(database)
+    due = database.write(schedule.take_due, [batch.id], [""], [], 100)
+    database.write(claims.claim, lease, {ring.id: 0 for ring in due})
+    database.write(leases.expire_lease, lease)
 
 
 class Console:

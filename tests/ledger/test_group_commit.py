@@ -60,7 +60,8 @@ async def test_a_doubled_message_does_not_hold_an_approved_call_again(session):
     batch, step_ids = start(session, 1)
     hold = Commit((await session.take(Take(*step_ids))).step, Wait("approval", note=""))
     assert await session.commit(hold)
-    await session.write(holds.decide, step_ids, "approved", "a person")
+    (held,) = await session.read(holds.held, batch)
+    await session.write(holds.decide, [held.id], "approved", "a person")
     await session.write(schedule.take_due, [batch], [""], [], 1)
     assert not await session.commit(hold)
 

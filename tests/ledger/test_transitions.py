@@ -78,7 +78,7 @@ class Ledger(RuleBasedStateMachine):
         self.database, self.seen = database, seen
         self.batch = database.write(new_batch, ROWS)
         self.leases, self.buried = [new_lease(database), new_lease(database)], set()
-        self.held, self.committed, self.latest = [], [], {}
+        self.held, self.committed, self.latest, self.hold_ids = [], [], {}, set()
         self.spent_permission, self.billed, self.transcript = set(), 0, {}
         database.write(schedule.admit, self.leases[0], self.batch, 2, ROWS)
         self.look()
@@ -162,9 +162,12 @@ class Ledger(RuleBasedStateMachine):
     @precondition(lambda self: self.tally.waiting)
     @rule(bits=picks, verdict=st.sampled_from(["approved", "rejected", "supplied"]))
     def decide(self, bits, verdict):
-        wanted = some(self.steps, bits)
-        decided = self.database.write(holds.decide, wanted, verdict, "a person")
-        assert decided == [id for id in wanted if self.steps[id].reason in HOLDS]
+        chosen = [step for step in some(self.steps.values(), bits) if step.reason in HOLDS]
+        ended = self.hold_ids - {step.hold_id for step in self.steps.values()}
+        wanted = [*ended, *(step.hold_id for step in chosen)]
+        made = self.database.write(holds.decide, wanted, verdict, "a person")
+        decided = [decision.step_id for decision in made]
+        assert decided == [step.id for step in chosen]
         assert self.database.write(holds.decide, wanted, verdict, "another") == []
         self.spent_permission -= set(decided)
         self.seen["decided"] += len(decided)
@@ -202,10 +205,16 @@ class Ledger(RuleBasedStateMachine):
     def the_ledger_is_consistent(self):
         self.look()
         self.check_steps()
+        self.check_holds()
         self.check_counts()
         transcript = {record[:3]: record for record in self.records}
         assert all(transcript.get(place) == record for place, record in self.transcript.items())
         self.transcript = transcript
+
+    def check_holds(self):
+        assert all(bool(s.hold_id) == (s.reason in HOLDS) for s in self.steps.values())
+        self.hold_ids |= {step.hold_id for step in self.steps.values() if step.hold_id}
+        assert self.database.read(holds.find, self.hold_ids).keys() == self.hold_ids
 
     def check_steps(self):
         for run in self.runs.values():
@@ -232,7 +241,8 @@ class Ledger(RuleBasedStateMachine):
         assert tally.waiting == len(held)
         assert all(run.holds == held[run.id] for run in roots)
         assert tally.tool_calls == sum(run.tool_calls for run in roots) == len(calls)
-        assert tally.tool_errors == sum(call.outcome != "ok" for call in calls)
+        declined = [call for call in calls if call.outcome == "rejected" and not call.effect]
+        assert tally.tool_errors == sum(call.outcome != "ok" for call in calls) - len(declined)
         assert tally.despite_errors == sum(r.state == "succeeded" for r in roots if r.tool_errors)
         assert tally.cost == sum(run.cost for run in roots) == self.billed
         assert tally.lost == self.lost

@@ -47,7 +47,7 @@ def test_odd_text_and_results_make_the_whole_trip(stage, ledger):
     batch.reject(held.id, reason=ODD, by=ODD)
     batch.wait()
     result = batch.result(1)
-    assert (result.input, result.output, result.tool_errors) == (row, ODD, 2)
+    assert (result.input, result.output, result.tool_errors) == (row, ODD, 1)
     stage.cli("show", 1)
 
     for name in ("out.jsonl", "out.csv", "out.xlsx", "out.parquet"):

@@ -59,13 +59,15 @@ def test_a_frozen_worker_that_wakes_overwrites_nothing_and_its_late_result_count
     sleeper.signal_all(signal.SIGSTOP)
     batch = turnmill.submit(shop.agent, "rows.jsonl")
     second.wait_for(1)
-    assert [call.reason for call in batch.approvals()] == ["crash"]
+    (held,) = batch.approvals()
+    assert held.reason == "crash"
     first.release()
     shop.let_go()
     sleeper.signal_all(signal.SIGCONT)
     sleeper.wait_for("taken for dead")
     until(lambda: batch.result(2).status == "succeeded" and batch.status().workers == 2)
     assert batch.result(1).status == "running"
+    assert batch.hold_status(held.id).state == "finished"
 
     second.release()
     batch.wait()

@@ -48,7 +48,7 @@ def test_held_calls_take_no_slot_and_are_decided_separately_and_once(stage, ledg
     assert (status.state, status.rows["waiting"], status.rows["succeeded"]) == ("waiting", 2, 3)
     assert status.reasons == ["3 tool calls are waiting for approval."]
     assert len(shop.started("look")) == 1
-    a, b, _ = sorted(call.id for call in batch.approvals())
+    a, b, _ = (call.id for call in sorted(batch.approvals(), key=lambda c: c.arguments["how"]))
 
     assert batch.approve(a, by="ada") == [a]
     assert batch.reject(a, by="bob") == []
@@ -60,7 +60,7 @@ def test_held_calls_take_no_slot_and_are_decided_separately_and_once(stage, ledg
     assert batch.result(1).output == "pay done; A person rejected this call. Too much.; look done"
     assert len(shop.started("pay")) == 4
     decisions = batch.deployment.database.read(reports.family, batch.id, 1).decisions
-    assert [(d.step_id, d.verdict, d.person) for d in decisions] == [
+    assert [(d.hold_id, d.verdict, d.person) for d in decisions] == [
         (a, "approved", b'"ada"'),
         (b, "rejected", b'"bob"'),
     ]

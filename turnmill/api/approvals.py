@@ -1,9 +1,11 @@
 """Tool calls that wait for a person."""
 
 import getpass
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -12,15 +14,29 @@ from turnmill.agents.moves import Call
 from turnmill.errors import InputError
 from turnmill.ledger import batches, holds, ids
 from turnmill.ledger.database import Database
-from turnmill.ledger.holds import Verdict
-from turnmill.ledger.work import Hold
+from turnmill.ledger.holds import Decision, Held, Lapsed
+from turnmill.ledger.holds import Verdict as Verdict
+from turnmill.ledger.work import HARMLESS_HOLDS, HOLDS, Lapse
+from turnmill.ledger.work import Hold as Hold
 
 _AT_ONCE = 1000
+_ID = re.compile(r"[0-9a-f]{16}")
+_ENDS = {
+    "approved": "It was already decided: approved by {by} at {at}.",
+    "rejected": "It was already decided: rejected by {by} at {at}.",
+    "supplied": "It was already decided: given a result by {by} at {at}.",
+    "cancelled": "It was dropped at {at}, when its row was cancelled.",
+    "finished": "It had gone through after all: its worker reported the result at {at}.",
+    "released": "It was released at {at}, when the real run began.",
+}
 
 
 class HeldCall(Struct):
-    """`reason` is "approval", "crash" (the call may have gone through), "doubt" (an earlier one
-    may have) or "rehearsal". `why` says it in words."""
+    """`id` names this one hold: if the call is held again, it has another.
+
+    `reason` is "approval", "crash" (the call may have gone through), "doubt" (an earlier one
+    may have) or "rehearsal". `why` says it in words.
+    """
 
     id: str
     batch: str
@@ -31,17 +47,54 @@ class HeldCall(Struct):
     why: str
     since: float
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether running it may have an effect for the second time."""
+        return self.reason not in HARMLESS_HOLDS
+
+
+class HoldStatus(Struct):
+    """Whether a hold still waits, or how it ended. `message` says it in words.
+
+    `by` and `text` are who decided, and their reason or the result that they supplied.
+    `held_again` is the id under which a call at the same place now waits.
+    """
+
+    id: str
+    state: Literal["held", "unknown"] | Verdict | Lapse
+    message: str
+    at: float | None = None
+    by: str | None = None
+    text: str = ""
+    held_again: str | None = None
+
+
+class Decided(Struct):
+    """The holds that one decision ended, their batches, and the holds that had ended before."""
+
+    ids: list[str]
+    batches: set[int]
+    stale: list[HoldStatus]
+
 
 def held_calls(
     database: Database, batch: int | None = None, limit: int | None = None
 ) -> list[HeldCall]:
     """Oldest first."""
-    found = []
-    for held in database.read(holds.held, batch, limit):
-        call, why = codec.decode(held.input, Call), codec.loads(held.note) or ""
-        where = held.id, held.batch, ids.row_of(held.id)
-        found.append(HeldCall(*where, call.tool, call.arguments, held.reason, why, held.since))
-    return found
+    return [*map(_call, database.read(holds.held, batch, limit))]
+
+
+def _call(held: Held) -> HeldCall:
+    call, why = codec.decode(held.input, Call), codec.loads(held.note) or ""
+    where = held.id, held.batch, ids.row_of(held.step_id)
+    return HeldCall(*where, call.tool, call.arguments, held.reason, why, held.since)
+
+
+def covered_by_all(calls: Iterable[HeldCall], kinds: Sequence[str] = ()) -> list[HeldCall]:
+    """The calls of these kinds or, if none is named, those that cannot have gone through."""
+    if unknown := set(kinds).difference(HOLDS):
+        raise InputError(f"No call is held as {min(unknown)!r}. The kinds: {', '.join(HOLDS)}.")
+    return [call for call in calls if call.reason in (kinds or HARMLESS_HOLDS)]
 
 
 def decide(
@@ -51,22 +104,62 @@ def decide(
     text: str,
     by: str | None,
     batch: int | None = None,
-) -> list[str]:
-    """Decide calls, and return the ids of those that had not been decided already."""
-    for id in calls:
-        if not ids.is_step(id):
-            raise InputError(f"{id!r} is not the id of a call. List them: turnmill approvals")
-        if batch not in (None, ids.batch_of(id)):
-            raise InputError(f"The call {id} belongs to another batch. Nothing was decided.")
-    decided, rest = [], iter(calls)
+) -> Decided:
+    """Decide the holds that still wait. With a `batch`, any that waits must be one of its own."""
+    calls = _checked(calls)
+    if verdict == "supplied" and not text.strip():
+        raise InputError("The result is empty. Say what the call did, as the model will read it.")
+    if batch is not None:
+        for id, hold in database.read(holds.find, calls).items():
+            if isinstance(hold, Held) and ids.batch_of(hold.step_id) != batch:
+                raise InputError(f"The call {id} belongs to {hold.batch}. Nothing was decided.")
+    made, rest = [], iter(calls)
     while some := list(islice(rest, _AT_ONCE)):
-        decided += database.write(holds.decide, some, verdict, by or _user(), text)
-    return decided
+        made += database.write(holds.decide, some, verdict, by or _user(), text)
+    ended = {decision.hold_id for decision in made}
+    return Decided(
+        [id for id in calls if id in ended],
+        {ids.batch_of(decision.step_id) for decision in made},
+        statuses(database, [id for id in calls if id not in ended]),
+    )
 
 
-def owner(database: Database, call: str) -> str:
-    """The name of a call's batch."""
-    return database.read(batches.get, ids.batch_of(call)).name
+def statuses(database: Database, calls: Sequence[str]) -> list[HoldStatus]:
+    if not (calls := _checked(calls)):
+        return []
+    with database.reading() as tx:
+        found = holds.find(tx, calls)
+        now = holds.at_steps(tx, [hold.step_id for hold in found.values()])
+    return [_status(id, found.get(id), now) for id in calls]
+
+
+def _status(id: str, hold: Held | Decision | Lapsed | None, now: dict[str, str]) -> HoldStatus:
+    if hold is None:
+        return HoldStatus(id, "unknown", "No call has this id. Its batch may have been deleted.")
+    if isinstance(hold, Held):
+        return HoldStatus(id, "held", "It is waiting for a decision.", hold.since)
+    if isinstance(hold, Lapsed):
+        status = HoldStatus(id, hold.cause, "", hold.at)
+    else:
+        by, text = codec.loads(hold.person), codec.loads(hold.reason)
+        status = HoldStatus(id, hold.verdict, "", hold.at, by, text)
+    at = f"{datetime.fromtimestamp(hold.at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    status.message = _ENDS[status.state].format(by=status.by, at=at)
+    if again := now.get(hold.step_id):
+        status.held_again = again
+        status.message += f" Its row has been held again since, as {again}. Look at that first."
+    return status
+
+
+def _checked(calls: Sequence[str]) -> list[str]:
+    for id in calls:
+        if not _ID.fullmatch(id):
+            raise InputError(f"{id!r} is not the id of a held call. List the calls again.")
+    return list(dict.fromkeys(calls))
+
+
+def batch_name(database: Database, id: int) -> str:
+    return database.read(batches.get, id).name
 
 
 def _user() -> str:

@@ -66,6 +66,7 @@ class AsyncBatch(Generic[OutputT]):
     delete = _threaded(Batch.delete)
     retry = _threaded(Batch.retry)
     approvals = _threaded(Batch.approvals)
+    hold_status = _threaded(Batch.hold_status)
     approve = _threaded(Batch.approve)
     reject = _threaded(Batch.reject)
     start = _threaded(Batch.start)

@@ -1,12 +1,13 @@
 """The handle on a batch: follow it, collect it, control it."""
 
+import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 
 from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.api import approvals, economy
-from turnmill.api.approvals import HeldCall
+from turnmill.api.approvals import HeldCall, HoldStatus
 from turnmill.api.background import Background
 from turnmill.api.budgets import check_budget
 from turnmill.api.deployment import Deployment
@@ -18,6 +19,8 @@ from turnmill.ledger.batches import Pause
 from turnmill.ledger.holds import Verdict
 from turnmill.ledger.retries import Retried
 from turnmill.rows import Result
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONCURRENCY = 500
 _LOOK_EVERY = 0.25
@@ -161,6 +164,10 @@ class Batch(Products[OutputT]):
     def approvals(self) -> list[HeldCall]:
         return approvals.held_calls(self._database, self.id)
 
+    def hold_status(self, id: str) -> HoldStatus:
+        """Whether a call that was held still is, or else what became of it, and by whom."""
+        return approvals.statuses(self._database, [id])[0]
+
     def approve(self, *ids: str, result: str | None = None, by: str | None = None) -> list[str]:
         """Let held calls run or, given a `result`, take that as their result and run nothing."""
         verdict: Verdict = "approved" if result is None else "supplied"
@@ -185,4 +192,6 @@ class Batch(Products[OutputT]):
     ) -> list[str]:
         decided = approvals.decide(self._database, calls, verdict, text, by, self.id)
         self.start()
-        return decided
+        for stale in decided.stale:
+            log.warning("Call %s was left as it is. %s", stale.id, stale.message)
+        return decided.ids

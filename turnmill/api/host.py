@@ -14,6 +14,8 @@ from typing import Any
 
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
+from turnmill.api import approvals
+from turnmill.api.approvals import Decided, Verdict
 from turnmill.api.batch import Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions, enter, require_keys
@@ -76,6 +78,12 @@ class Host:
             )
         self._stirred.set()
         return batch, True
+
+    def decide(self, calls: Sequence[str], verdict: Verdict, text: str, by: str) -> Decided:
+        decided = approvals.decide(self.deployment.database, calls, verdict, text, by)
+        for id in decided.batches:
+            self.adopt(id)
+        return decided
 
     def adopt(self, id: int) -> None:
         """Work on a batch that a person has just let go on, wherever it came from."""

@@ -12,8 +12,9 @@ from turnmill import codec
 from turnmill.api import results
 from turnmill.api.batch import Batch
 from turnmill.api.pages import last_started
-from turnmill.errors import InputError
+from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pages, ratings
+from turnmill.ledger.ratings import digest as digest
 from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Result
 
@@ -41,13 +42,20 @@ class Standing(Struct):
     own: set[int]
 
 
-def rate(batch: Batch[Any], row: int, person: str, rating: Rating) -> None:
-    """A person's later rating of a row replaces their earlier one."""
-    status = batch.result(row).status
-    if status not in ("succeeded", "failed"):
-        raise InputError(f"Row {row} is {status}. Rate it once it has succeeded or failed.")
+def rate(batch: Batch[Any], row: int, person: str, rating: Rating, seen: str | None = None) -> None:
+    """A person's later rating of a row replaces their earlier one.
+
+    `seen` is the `digest` of the answer that they looked at.
+    """
+    result = batch.result(row)
+    if result.status not in ("succeeded", "failed"):
+        raise InputError(f"Row {row} is {result.status}. Rate it once it has succeeded or failed.")
+    answer = digest(result.output)
+    if seen not in (None, answer):
+        raise TurnmillError(f"Row {row} has another answer now, so this rating was not saved.")
     scores = codec.dumps({name: value for name, value in rating if value not in ("", None)})
-    batch.deployment.database.write(ratings.rate, batch.id, row, codec.dumps(person), scores)
+    stored = batch.id, row, codec.dumps(person), scores, answer
+    batch.deployment.database.write(ratings.rate, *stored)
 
 
 def sample(tx: Transaction, id: int) -> list[int]:
@@ -68,6 +76,10 @@ def standing(tx: Transaction, id: int, person: str) -> Standing:
     return Standing(len(by_row), means, {rating.row for rating in given if rating.person == who})
 
 
+def current_ratings(result: Result[Any]) -> list[codec.Json]:
+    return [rating for rating in result.ratings or [] if not rating.get("outdated")]
+
+
 def case_of(result: Result[Any]) -> codec.Json | None:
     """The input with the latest correction as `expected`, or else the answer if all agree on it."""
     given = result.ratings or []
@@ -75,7 +87,8 @@ def case_of(result: Result[Any]) -> codec.Json | None:
     asked = {column: value for column, value in result.input.items() if column != "_case"}
     if corrections := [rating["expected"] for rating in given if "expected" in rating]:
         return asked | {"expected": corrections[-1]}
-    agreed = given and all(rating["correctness"] >= _CORRECT for rating in given)
+    current = current_ratings(result)
+    agreed = current and all(rating["correctness"] >= _CORRECT for rating in current)
     if agreed and result.status == "succeeded":
         return asked | {"expected": result.output}
     return None

@@ -31,7 +31,7 @@ def read(database: Database, batch: int, numbers: Sequence[int]) -> Iterator[Res
         for number, (row, run) in zip(some, found, strict=True):
             result = _result(number, row, run, cancelled)
             if number in rated:
-                result = replace(result, ratings=[*map(_rating, rated[number])])
+                result = replace(result, ratings=ratings.shown(rated[number], result.output))
             yield result
         weight = sum(len(row) + len((run and run.output) or b"") for row, run in found)
         start, size = start + size, max(1, min(_PAGE, 4 * size, size * _PAGE_BYTES // weight))
@@ -52,10 +52,6 @@ def check_row(tx: Transaction, id: int, row: int) -> int:
     if not 1 <= row <= batch.total:
         raise InputError(f"Batch {batch.name} has rows 1 to {batch.total:,}, and no row {row}.")
     return row
-
-
-def _rating(stored: ratings.StoredRating) -> codec.Json:
-    return {"by": codec.loads(stored.person), **codec.loads(stored.scores)}
 
 
 def _result(number: int, row: bytes, run: StoredRun | None, cancelled: bool) -> Result[Any]:

@@ -34,6 +34,7 @@ class TranscriptStep(Struct, omit_defaults=True):
 
     `name` is the model, the tool or the team member. `prompt` is what a child was asked, or what
     was said to the model before this call. `text` is the reply, the result or why the step waits.
+    `hold` is the id by which a held call is decided.
     """
 
     id: str
@@ -49,6 +50,7 @@ class TranscriptStep(Struct, omit_defaults=True):
     cost_usd: float | None = None
     started_at: float | None = None
     seconds: float | None = None
+    hold: str | None = None
     events: list[Event] = []
     steps: "list[TranscriptStep]" = []
 
@@ -112,7 +114,7 @@ def _finished(record: Record) -> TranscriptStep:
 
 def _unfinished(live: LiveStep) -> TranscriptStep:
     assert live.kind != "reconcile"
-    step = TranscriptStep(live.id, live.kind, _last(live.name), live.state)
+    step = TranscriptStep(live.id, live.kind, _last(live.name), live.state, hold=live.hold_id)
     step.text = (live.note and codec.loads(live.note)) or ""
     if live.kind == "tool":
         step.arguments = codec.decode(live.input or b"", Call).arguments

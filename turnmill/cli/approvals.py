@@ -10,20 +10,24 @@ from turnmill.cli import arguments as a
 from turnmill.errors import InputError
 
 if TYPE_CHECKING:
-    from turnmill.ledger.holds import Verdict
+    from turnmill.api.approvals import Verdict
 
 commands = typer.Typer()
 
 Ids = Annotated[list[str] | None, Argument(metavar="ID", help="From `turnmill approvals`.")]
-All = Annotated[bool, Option("--all", help="Every held call of --batch.")]
+All = Annotated[bool, Option("--all", help="Every call of --batch that cannot have gone through.")]
 Tool = Annotated[str | None, Option(metavar="NAME", help="With --all: only calls to this tool.")]
+Kinds = Annotated[
+    list[str] | None,
+    Option(help="With --all: instead, calls held as this, such as crash. May be repeated."),
+]
 By = Annotated[str | None, Option(help="Who decides. [default: your login name]")]
 
 
 @commands.command()
 def approvals(batch: a.InBatch = None, json: a.Json = False) -> None:
     """List the tool calls that wait for a person."""
-    from turnmill.api.approvals import held_calls
+    from turnmill.api.approvals import covered_by_all, held_calls
     from turnmill.api.entry import find
     from turnmill.cli.advice import say_next
     from turnmill.cli.story import action
@@ -41,11 +45,14 @@ def approvals(batch: a.InBatch = None, json: a.Json = False) -> None:
     for call in calls:
         report(Entry("Call", plain(call.id, "bold").append(f"  row {call.row} of {call.batch}")))
         report(Entry("Action", plain(action(call.tool, call.arguments)), "cyan"))
-        report(Entry("Why", plain(call.why), "yellow"))
+        report(Entry("Why", plain(call.why), "red" if call.may_repeat else "yellow"))
         report("")
-    name = shlex.quote(calls[0].batch)
+    if not (harmless := covered_by_all(calls)):
+        say("Check whether each went through. Then approve it, give its --result, or reject it.")
+        return
+    name = shlex.quote(harmless[0].batch)
     say(f"Approve or reject calls by their ids, or together with --all --batch {name}.")
-    say_next(f"turnmill approve {calls[0].id}")
+    say_next(f"turnmill approve {harmless[0].id}")
 
 
 @commands.command()
@@ -54,6 +61,7 @@ def approve(
     all: All = False,
     batch: a.InBatch = None,
     tool: Tool = None,
+    kind: Kinds = None,
     result: Annotated[
         str | None, Option(help="Run nothing, and give the model this as the call's result.")
     ] = None,
@@ -62,7 +70,7 @@ def approve(
 ) -> None:
     """Let held calls run, or supply their result."""
     verdict: Verdict = "approved" if result is None else "supplied"
-    _decide(ids, all, batch, tool, verdict, result or "", by, json)
+    _decide(ids, all, batch, tool, kind or [], verdict, result or "", by, json)
 
 
 @commands.command()
@@ -71,12 +79,13 @@ def reject(
     all: All = False,
     batch: a.InBatch = None,
     tool: Tool = None,
+    kind: Kinds = None,
     reason: Annotated[str, Option(help="What the model is told.")] = "",
     by: By = None,
     json: a.Json = False,
 ) -> None:
     """Refuse held calls."""
-    _decide(ids, all, batch, tool, "rejected", reason, by, json)
+    _decide(ids, all, batch, tool, kind or [], "rejected", reason, by, json)
 
 
 def _decide(
@@ -84,31 +93,38 @@ def _decide(
     all: bool,
     batch: str | None,
     tool: str | None,
+    kinds: list[str],
     verdict: "Verdict",
     text: str,
     by: str | None,
     json: bool,
 ) -> None:
-    from turnmill.api.approvals import decide, owner
+    from turnmill.api.approvals import batch_name, covered_by_all, decide
     from turnmill.api.entry import find
     from turnmill.cli.advice import advise
     from turnmill.cli.terminal import counted, report_json, say
 
-    if bool(ids) == all or (all and not batch) or (tool and not all):
-        raise InputError("Give either ids, or --all --batch BATCH [--tool NAME].")
+    if bool(ids) == all or (all and not batch) or ((tool or kinds) and not all):
+        raise InputError("Give either ids, or --all --batch BATCH [--tool NAME] [--kind KIND].")
     found = find(batch)
-    wanted = ids or [call.id for call in found.approvals() if tool in (None, call.tool)]
-    decided = decide(
-        found.deployment.database, wanted, verdict, text, by, found.id if batch else None
-    )
+    database = found.deployment.database
+    held = [call for call in found.approvals() if tool in (None, call.tool)] if all else []
+    wanted = ids or [call.id for call in covered_by_all(held, kinds)]
+    decided = decide(database, wanted, verdict, text, by, found.id if batch else None)
     if json:
-        report_json({verdict: decided})
-    say(f"{verdict.capitalize()}: {counted(len(decided), 'call')}.")
-    if ids and (missed := sorted(set(ids) - set(decided))):
-        raise InputError(
-            f"Not waiting, perhaps because already decided: {', '.join(missed)}. "
-            "List those that are: turnmill approvals"
+        report_json({verdict: decided.ids})
+    say(f"{verdict.capitalize()}: {counted(len(decided.ids), 'call')}.")
+    if not kinds and (risky := [call.reason for call in held if call.may_repeat]):
+        named = " ".join(f"--kind {kind}" for kind in sorted(set(risky)))
+        say(
+            f"Left {counted(len(risky), 'call')} whose effect may have been had already. "
+            f"Check, then decide by id, or together with {named}.",
+            "yellow",
         )
-    if decided:
-        found = find(owner(found.deployment.database, decided[0]), found.deployment)
+    for stale in decided.stale:
+        say(f"Call {stale.id} was left as it is. {stale.message}", "yellow")
+    if ids and decided.stale:
+        raise InputError("Not every call was waiting. List those that are: turnmill approvals")
+    if decided.ids:
+        found = find(batch_name(database, max(decided.batches)), found.deployment)
         advise(found, found.status())

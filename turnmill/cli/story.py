@@ -95,7 +95,7 @@ class _Teller:
         yield self.entry("Action", action(step.name, step.arguments), depth, "cyan")
         yield from self._events(step, depth)
         if step.status in _UNFINISHED:
-            why = f"{step.text} (call {step.id})" if step.text else step.status
+            why = f"{step.text} (call {step.hold})" if step.hold else step.text or step.status
             yield self.entry("Waiting", why, depth, "yellow")
             return
         seen = self.entry(

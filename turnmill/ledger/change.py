@@ -5,6 +5,7 @@ outcome with one statement a table. Every path that moves a run goes through it,
 counts exist once. Locks are always taken in one order: worker, batch, runs by id, steps, tallies.
 """
 
+import secrets
 from collections.abc import Iterable
 from typing import Literal
 
@@ -13,7 +14,7 @@ from sqlalchemy import delete, select
 
 from turnmill import codec
 from turnmill.ledger import ids
-from turnmill.ledger.tables import attempts, records, runs, steps, tallies
+from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import (
@@ -22,6 +23,7 @@ from turnmill.ledger.work import (
     ChildResult,
     End,
     Kind,
+    Lapse,
     NewStep,
     Reason,
     Record,
@@ -79,6 +81,7 @@ class _NewStep(Struct):
     reason: Reason | None = None
     note: bytes | None = None
     due_at: float | None = None
+    hold_id: str | None = None
 
 
 class _Waiting(Struct):
@@ -91,6 +94,7 @@ class _Waiting(Struct):
     crashes: int
     reserved: int
     approved: bool
+    hold_id: str | None
     state: str = "waiting"
     rings: int = 0
 
@@ -102,6 +106,17 @@ class _Attempt(Struct):
     note: bytes
     lost: int
     at: float
+
+
+class _Lapse(Struct):
+    hold_id: str
+    step_id: str
+    cause: Lapse
+    at: float
+
+
+def _new_hold_id() -> str:
+    return secrets.token_hex(8)
 
 
 _LOCK_RUNS = (
@@ -135,6 +150,7 @@ class Change:
         self._removed: list[str] = []
         self._records: list[Record] = []
         self._attempts: list[_Attempt] = []
+        self._lapses: list[_Lapse] = []
         self._tallies: dict[tuple[int, str], Tally] = {}
 
     def lock_steps(self, step_ids: Iterable[str]) -> dict[str, StoredStep]:
@@ -175,6 +191,7 @@ class Change:
             step.reason = "child"
         elif new.hold:
             step.reason, step.note = new.hold, codec.dumps(new.note)
+            step.hold_id = _new_hold_id()
             self._count_hold(id, +1)
         elif self.worker:
             step.state, step.due_at = "ready", now + RING_AGAIN_AFTER
@@ -185,6 +202,7 @@ class Change:
 
     def put_back(self, step: StoredStep, wait: Wait) -> None:
         self._count_hold(step.id, (wait.reason in HOLDS) - (step.reason in HOLDS))
+        self._end_hold(step, "released")
         self._waiting.append(
             _Waiting(
                 step.id,
@@ -196,6 +214,7 @@ class Change:
                 crashes=step.crashes,
                 reserved=wait.needs,
                 approved=step.approved,
+                hold_id=_new_hold_id() if wait.reason in HOLDS else None,
             )
         )
 
@@ -203,6 +222,7 @@ class Change:
         self._removed.append(step.id)
         if step.reason in HOLDS:
             self._count_hold(step.id, -1)
+            self._end_hold(step, "finished")
 
     def append(self, record: Record) -> None:
         self._records.append(record)
@@ -215,9 +235,11 @@ class Change:
         self.tally(record.run_id).side_effects += record.effect and sign > 0
         # Checks and look-ups that turnmill makes for itself have a colon in their name.
         if ":" not in record.name:
+            # A rejection is a decision and no error, unless the call was cut off before it.
+            failed = record.effect if record.outcome == "rejected" else record.outcome != "ok"
             for counts in self._counters(record.run_id):
                 counts.tool_calls += sign
-                counts.tool_errors += sign * (record.outcome != "ok")
+                counts.tool_errors += sign * failed
 
     def charge(self, step: StoredStep, bill: Bill) -> None:
         usage = bill.usage
@@ -269,6 +291,10 @@ class Change:
         tx.write("insert", steps, self._new_steps)
         tx.write("insert", records, self._records)
         tx.write("insert", attempts, self._attempts)
+        for lapse in self._lapses:
+            if self.runs[ids.run_of(lapse.step_id)].state != "open":
+                lapse.cause = "cancelled"
+        tx.write("insert", lapses, self._lapses)
         tx.write("add", tallies, [self._tallies[key] for key in sorted(self._tallies)])
         ready = (step for step in self._new_steps if step.state == "ready")
         return [
@@ -307,6 +333,11 @@ class Change:
         tally = self.tally(root.id)
         setattr(tally, root.state, getattr(tally, root.state) + sign)
         tally.despite_errors += sign * (root.state == "succeeded" and root.tool_errors > 0)
+
+    def _end_hold(self, step: StoredStep, cause: Lapse) -> None:
+        """A decision takes the hold's id from its step first, and so leaves no lapse."""
+        if step.hold_id:
+            self._lapses.append(_Lapse(step.hold_id, step.id, cause, self.tx.now))
 
     def _count_hold(self, step: str, amount: int) -> None:
         root = self.runs[ids.root_of(step)]

@@ -1,4 +1,8 @@
-"""Tool calls that wait for a person, and what the person decides."""
+"""Tool calls that wait for a person, and what the person decides.
+
+A hold's id names one wait of one call. A call that is held again gets another, so a decision that
+was meant for the first wait cannot fall on the second.
+"""
 
 from collections.abc import Collection
 from typing import Literal
@@ -9,9 +13,9 @@ from sqlalchemy import select
 from turnmill import codec
 from turnmill.ledger import ids
 from turnmill.ledger.change import Change
-from turnmill.ledger.tables import batches, decisions, steps
-from turnmill.ledger.transaction import Transaction, within
-from turnmill.ledger.work import HOLDS, Hold, StoredStep, Wait
+from turnmill.ledger.tables import batches, decisions, lapses, steps
+from turnmill.ledger.transaction import Transaction, among, columns, within
+from turnmill.ledger.work import Hold, Lapse, StoredStep, Wait
 from turnmill.tools import ToolResult
 
 Verdict = Literal["approved", "rejected", "supplied"]
@@ -19,6 +23,7 @@ Verdict = Literal["approved", "rejected", "supplied"]
 
 class Held(Struct):
     id: str
+    step_id: str
     batch: str
     name: str
     input: bytes
@@ -29,6 +34,7 @@ class Held(Struct):
 
 class Decision(Struct):
     step_id: str
+    hold_id: str | None
     hold: str
     verdict: Verdict
     person: bytes
@@ -36,36 +42,74 @@ class Decision(Struct):
     at: float
 
 
+class Lapsed(Struct):
+    hold_id: str
+    step_id: str
+    cause: Lapse
+    at: float
+
+
+_IS_HELD = steps.c.hold_id.is_not(None)
+_NAMED = _IS_HELD, among(steps.c.hold_id, "ids")
+_HELD = (
+    select(steps.c.hold_id, steps.c.id, batches.c.name)
+    .add_columns(*steps.c["name", "input", "reason", "note", "since"])
+    .join_from(steps, batches, batches.c.id == steps.c.batch_id)
+    .where(_IS_HELD)
+    .order_by(steps.c.since, steps.c.id)
+)
+
+
 def held(tx: Transaction, batch: int | None = None, limit: int | None = None) -> list[Held]:
     """Oldest first."""
-    c = steps.c
-    query = select(c.id, batches.c.name, c.name, c.input, c.reason, c.note, c.since)
-    query = query.join_from(steps, batches, batches.c.id == c.batch_id).where(c.reason.in_(HOLDS))
-    if batch is not None:
-        query = query.where(within(c.id, ids.batch_range(batch)))
-    return tx.load(Held, query.order_by(c.since, c.id).limit(limit))
+    query = _HELD if batch is None else _HELD.where(within(steps.c.id, ids.batch_range(batch)))
+    return tx.load(Held, query.limit(limit))
+
+
+def find(tx: Transaction, hold_ids: Collection[str]) -> dict[str, Held | Decision | Lapsed]:
+    """Each hold as it waits or as it ended. Those of a deleted batch are left out."""
+    decided = select(*columns(decisions, Decision)).where(among(decisions.c.hold_id, "ids"))
+    lapsed = select(*columns(lapses, Lapsed)).where(among(lapses.c.hold_id, "ids"))
+    return {
+        **{each.id: each for each in tx.load(Held, _HELD.where(*_NAMED), ids=hold_ids)},
+        **{str(each.hold_id): each for each in tx.load(Decision, decided, ids=hold_ids)},
+        **{each.hold_id: each for each in tx.load(Lapsed, lapsed, ids=hold_ids)},
+    }
+
+
+def at_steps(tx: Transaction, step_ids: Collection[str]) -> dict[str, str]:
+    """The ids of the holds in which these steps wait now."""
+    query = select(steps.c.id, steps.c.hold_id).where(among(steps.c.id, "ids"), _IS_HELD)
+    return dict(tx.all(query, ids=step_ids))
 
 
 def decide(
-    tx: Transaction, step_ids: Collection[str], verdict: Verdict, person: str, text: str = ""
-) -> list[str]:
-    """Decide those of the calls that are still held, and return their ids.
+    tx: Transaction, hold_ids: Collection[str], verdict: Verdict, person: str, text: str = ""
+) -> list[Decision]:
+    """Decide those of the holds that still wait.
 
     `text` is the reason for the decision, or the result that the person supplies.
     """
-    change = Change(tx, map(ids.run_of, step_ids))
-    waiting = [step for step in change.lock_steps(step_ids).values() if step.reason in HOLDS]
-    who, why = codec.dumps(person), codec.dumps(text)
-    made = [Decision(step.id, str(step.reason), verdict, who, why, tx.now) for step in waiting]
-    for step in waiting:
-        if verdict == "approved":
-            step.approved = True
-            change.put_back(step, Wait("due", delay=0))
-        else:
-            _settle(change, step, verdict, text)
-    change.write()
+    wanted, who, why = set(hold_ids), codec.dumps(person), codec.dumps(text)
+    made: list[Decision] = []
+    # Before its lock is had, a step can be held anew or be moved to a newer batch.
+    while step_ids := tx.scalars(select(steps.c.id).where(*_NAMED), ids=wanted):
+        change = Change(tx, map(ids.run_of, step_ids))
+        for step in change.lock_steps(step_ids).values():
+            if step.hold_id not in wanted:
+                continue
+            made.append(
+                Decision(step.id, step.hold_id, str(step.reason), verdict, who, why, tx.now)
+            )
+            step.hold_id = None
+            if verdict == "approved":
+                step.approved = True
+                change.put_back(step, Wait("due", delay=0))
+            else:
+                _settle(change, step, verdict, text)
+        change.write()
     tx.write("insert", decisions, made)
-    return [step.id for step in waiting]
+    return made
 
 
 def _settle(change: Change, step: StoredStep, verdict: Verdict, text: str) -> None:

@@ -8,10 +8,7 @@
 Everything below an id sorts right after it, so a range scan finds a batch or a subtree.
 """
 
-import re
-
 _ROW_BITS = 32
-_STEP = re.compile(r"\d{1,9}-\d{1,9}(:\d+\.\d+)+", re.ASCII)
 
 
 def row_key(batch: int, row: int) -> int:
@@ -32,10 +29,6 @@ def step_id(run: str, turn: int, position: int) -> str:
 
 def reconcile_id(run: str, turn: int) -> str:
     return f"{run}:{turn}"
-
-
-def is_step(text: str) -> bool:
-    return _STEP.fullmatch(text) is not None
 
 
 def batch_of(id: str) -> int:

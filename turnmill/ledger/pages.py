@@ -10,7 +10,6 @@ from turnmill.ledger.batches import BATCHES, StoredBatch
 from turnmill.ledger.reports import without_answer
 from turnmill.ledger.tables import batches, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns
-from turnmill.ledger.work import HOLDS
 
 _VISIBLE = BATCHES.where(batches.c.state.not_in(["loading", "deleting"]))
 
@@ -65,4 +64,4 @@ def unsuccessful(tx: Transaction, batch: int, after: int, limit: int) -> list[Gl
 
 
 def held_count(tx: Transaction) -> int:
-    return int(tx.scalar(select(func.count()).where(steps.c.reason.in_(HOLDS))))
+    return int(tx.scalar(select(func.count()).where(steps.c.hold_id.is_not(None))))

@@ -46,6 +46,7 @@ class LiveStep(Struct):
     state: str
     reason: Reason | None
     note: bytes | None
+    hold_id: str | None
 
 
 class Attempt(Struct):

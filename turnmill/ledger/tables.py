@@ -116,10 +116,18 @@ class RunRow(LedgerModel, table=True):
 class StepRow(LedgerModel, table=True):
     """Work that is still to do. A finished step leaves, so this table stays as small as the window.
 
-    It has no index but its key, so that PostgreSQL can update its rows in place.
+    No index covers what a claim changes, so that PostgreSQL can update its rows in place.
     """
 
     __tablename__ = "turnmill_steps"
+    __table_args__ = (
+        Index(
+            "turnmill_steps_held",
+            "hold_id",
+            postgresql_where=text("hold_id IS NOT NULL"),
+            sqlite_where=text("hold_id IS NOT NULL"),
+        ),
+    )
     id: str = key()
     batch_id: int
     kind: str  # infer, tool, reconcile or child
@@ -129,6 +137,7 @@ class StepRow(LedgerModel, table=True):
     repeatable: bool
     state: str  # ready, running or waiting
     reason: str | None  # why it waits
+    hold_id: str | None  # while it waits for a person: random, and new with every hold
     note: bytes | None
     due_at: float | None = moment()  # when to ring for it, or ring again; never, if null
     rings: int = counter()
@@ -176,10 +185,21 @@ class DecisionRow(LedgerModel, table=True):
     __tablename__ = "turnmill_decisions"
     id: int = Field(primary_key=True, sa_type=Key)
     step_id: str = Field(sa_type=Id, index=True)
+    hold_id: str | None = Field(index=True)
     hold: str
     verdict: str  # approved, rejected or supplied
     person: bytes
     reason: bytes
+    at: float = moment()
+
+
+class LapseRow(LedgerModel, table=True):
+    """A hold that ended with no decision."""
+
+    __tablename__ = "turnmill_lapses"
+    hold_id: str = key()
+    step_id: str = Field(sa_type=Id, index=True)
+    cause: str  # cancelled, finished or released
     at: float = moment()
 
 
@@ -275,6 +295,7 @@ class RatingRow(LedgerModel, table=True):
     row: int = Field(primary_key=True)
     person: bytes = Field(primary_key=True)
     scores: bytes
+    answer: str | None  # a digest of the answer that was rated
     at: float = moment()
 
 
@@ -301,6 +322,7 @@ steps = table_of(StepRow)
 records = table_of(RecordRow)
 attempts = table_of(AttemptRow)
 decisions = table_of(DecisionRow)
+lapses = table_of(LapseRow)
 tallies = table_of(TallyRow)
 workers = table_of(WorkerRow)
 gates = table_of(GateRow)

@@ -14,6 +14,10 @@ Kind = Literal["infer", "tool", "reconcile", "child"]
 Hold = Literal["approval", "crash", "doubt", "rehearsal"]
 Reason = Hold | Literal["due", "backoff", "budget", "child", "pool", "wave"]
 HOLDS: tuple[Hold, ...] = ("approval", "crash", "doubt", "rehearsal")
+# Holds that a decision on "all" covers. After any other, the effect may have been had already.
+HARMLESS_HOLDS: tuple[Hold, ...] = ("approval", "rehearsal")
+# How a hold ends with no decision: with its batch, with a late result, or with its rehearsal.
+Lapse = Literal["cancelled", "finished", "released"]
 
 Outcome = Literal[
     "ok",
@@ -45,6 +49,7 @@ class StoredStep(Struct):
     crashes: int
     reserved: int
     approved: bool
+    hold_id: str | None = None
 
     def record(self, result: bytes, outcome: Outcome, *, effect: bool) -> "Record":
         """The record of this tool call."""

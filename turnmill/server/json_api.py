@@ -7,14 +7,12 @@ from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from turnmill.api import approvals, files, pages, ratings
-from turnmill.api.approvals import HeldCall
+from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
 from turnmill.api.entry import RunOptions
 from turnmill.api.pages import BatchPage, Timeline
 from turnmill.api.status import BatchStatus
 from turnmill.api.transcripts import Transcript
 from turnmill.evaluation import Report, find_report
-from turnmill.ledger import ids
-from turnmill.ledger.holds import Verdict
 from turnmill.ledger.retries import Retried
 from turnmill.rows import Result
 from turnmill.server.openapi import api_router, as_json, documented, route
@@ -72,6 +70,7 @@ class DecisionRequest(BaseModel, extra="forbid"):
 
 class SignedRating(ratings.Rating):
     by: By = "api"
+    output: Any = Field(None, description="The answer that was seen. If it has changed: 409.")
 
 
 class RowPage(Struct):
@@ -183,8 +182,9 @@ def list_files(batch: TheBatch, row: TheRow) -> dict[str, int]:
 @route(router, "PUT", "/batches/{name}/rows/{row}/rating")
 def rate_row(batch: TheBatch, row: TheRow, body: SignedRating) -> Result[Any]:
     """Rate an ended row. It replaces the same person's earlier rating."""
-    scores = {name: value for name, value in body if name != "by"}
-    ratings.rate(batch, row, body.by, ratings.Rating(**scores))
+    scores = {name: value for name, value in body if name not in ("by", "output")}
+    seen = ratings.digest(body.output) if "output" in body.model_fields_set else None
+    ratings.rate(batch, row, body.by, ratings.Rating(**scores), seen)
     return batch.result(row)
 
 
@@ -203,12 +203,13 @@ def list_held_calls(
     return approvals.held_calls(host.deployment.database, id, limit)
 
 
+@route(router, "GET", "/approvals/{id}")
+def get_hold(host: TheHost, id: str) -> HoldStatus:
+    """Whether a call is still held, or else what became of it, and by whom."""
+    return approvals.statuses(host.deployment.database, [id])[0]
+
+
 @route(router, "POST", "/approvals")
 def decide_calls(host: TheHost, body: DecisionRequest) -> list[str]:
-    """Decide held calls, and list those that nobody had decided already."""
-    decided = approvals.decide(
-        host.deployment.database, body.calls, body.verdict, body.text, body.by
-    )
-    for id in set(map(ids.batch_of, decided)):
-        host.adopt(id)
-    return decided
+    """Decide held calls, and list those that were still waiting. The others stay as they are."""
+    return host.decide(body.calls, body.verdict, body.text, body.by).ids

@@ -39,10 +39,10 @@ def decide(
     form: Annotated[DecisionForm, Form()],
     batch: BatchName = None,
 ) -> Response:
-    decided = json_api.decide_calls(host, form.model_copy(update={"by": person}))
-    notice = f"{form.verdict.capitalize()}: {len(decided):,}."
-    if late := len(form.calls) - len(decided):
-        notice += f" No longer waiting: {late:,}."
+    decided = host.decide(form.calls, form.verdict, form.text, person)
+    notice = f"{form.verdict.capitalize()}: {len(decided.ids):,}."
+    if late := decided.stale:
+        notice += f" No longer waiting: {len(late):,}. {late[0].message}"
     return redirect(request, link("approvals", batch=batch), notice)
 
 
