@@ -16,7 +16,7 @@ from turnmill.ledger.work import Commit, End, Record, Take, Wait
 
 @pytest.fixture
 async def session(database):
-    session = Session(database, lambda rings: None, lambda: 0, lambda size, seconds: None)
+    session = Session(database, lambda rings: None, (), lambda size, seconds: None)
     session.lease = new_lease(database)
     yield session
     session.close()
@@ -68,7 +68,7 @@ async def test_a_doubled_message_does_not_hold_an_approved_call_again(session):
 
 async def test_a_ready_step_is_rung_again_only_into_an_empty_queue_and_then_not_soon(session):
     batch, step_ids = start(session, 1)
-    await session.write(schedule.defer_rings, dict.fromkeys(step_ids, -1))
+    await session.write(schedule.defer_redelivery, dict.fromkeys(step_ids, -1))
     assert await session.write(schedule.take_due, [batch], [""], [], 10) == []
     assert len(await session.write(schedule.take_due, [batch], [""], [""], 10)) == 1
     assert await session.write(schedule.take_due, [batch], [""], [""], 10) == []

@@ -5,7 +5,6 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches, waves
@@ -48,7 +47,7 @@ def call_off(database: Database, batch: int) -> list[str]:
     unwanted = database.read(waves.of_batch, batch)
     if not unwanted:
         return []
-    models = codec.decode(database.read(batches.definition, batch) or b"", Definition).models
+    models = database.read(batches.definition, batch).models
     # On a thread of its own, because the caller's may be running a loop.
     with ThreadPoolExecutor(1) as thread:
         cancelled = thread.submit(asyncio.run, _cancel(models, unwanted)).result()

@@ -43,7 +43,7 @@ class Products(Generic[OutputT]):
         """The agent as it was frozen."""
         with self._database.reading() as tx:
             batches.get(tx, self.id)
-            return codec.decode(batches.definition(tx, self.id) or b"", Definition)
+            return batches.definition(tx, self.id)
 
     def results(self, status: Status | None = None) -> Iterator[Result[OutputT]]:
         """One record for every row, or for those with this status, in input order."""
@@ -62,9 +62,7 @@ class Products(Generic[OutputT]):
     @property
     def source(self) -> Path | None:
         """The file that the rows came from."""
-        options = codec.decode(
-            self._database.read(batches.get, self.id).options, batches.BatchOptions
-        )
+        options = self._database.read(batches.get, self.id).options
         return Path(options.source) if options.source else None
 
     def export(

@@ -7,9 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from turnmill import codec
-from turnmill.agents.definition import Definition, misfits
+from turnmill.agents.definition import misfits
 from turnmill.ledger import batches, leases, quotas, reports, tallies
-from turnmill.ledger.batches import BatchOptions, Pause
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
 from turnmill.ledger.transaction import Transaction
@@ -98,8 +97,8 @@ class Progress:
         self.steps = reports.step_groups(tx, id)
         self.alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.serving = [w for w in self.alive if w.offer.serves(id, batch.queue)]
-        self.options = codec.decode(batch.options, BatchOptions)
-        self.left = None if batch.budget is None else batch.budget - tally.cost - tally.lost
+        self.options = batch.options
+        self.left = tallies.money_left(batch.budget, tally.spent)
         self.running = [group for group in self.steps if group.state == "running"]
         self.held = sum(group.count for group in self.steps if group.reason in HOLDS)
         needs = [group.least_reserved for group in self.steps if group.reason == "budget"]
@@ -180,10 +179,10 @@ class Progress:
         if state in ("finished", "cancelled"):
             return
         if batch.pause:
-            yield f"Paused: {codec.decode(batch.pause, Pause).message}"
+            yield f"Paused: {batch.pause.message}"
         if self.short_of:
             verdict = "is spent" if state == "out_of_budget" else "is too low for some rows"
-            verdict = verdict if self.tally.cost or self.tally.lost else "is too low for one call"
+            verdict = verdict if self.tally.spent else "is too low for one call"
             yield (
                 f"The budget {verdict}: {dollars(max(0, self.left or 0))} is left, "
                 f"and the next call could cost {dollars(self.short_of)}."
@@ -237,7 +236,7 @@ class Progress:
         for worker in self.alive:
             for queue, interface in worker.offer.agents.items():
                 if queue.startswith(prefix) and queue != self.batch.queue:
-                    stored = batches.definition(self._tx, self.batch.id) or b""
-                    why = "; ".join(misfits(codec.decode(stored, Definition).interface, interface))
+                    needed = batches.definition(self._tx, self.batch.id).interface
+                    why = "; ".join(misfits(needed, interface))
                     yield f"Worker {worker.name} leaves it alone, because in its code {why}."
                     return

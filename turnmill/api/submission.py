@@ -18,7 +18,7 @@ from turnmill.api.budgets import check_budget
 from turnmill.api.loader import Loader
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import allowances, batches, control, holds, tallies
-from turnmill.ledger.batches import BatchOptions, StoredBatch
+from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Row, Rows, read_rows
@@ -109,7 +109,7 @@ def record(
         continued = old is not None and not options.get("new")
         if old and continued:
             batch, definition = old, _same_definition(database, old, definition)
-            if rehearsal and not codec.decode(old.options, BatchOptions).rehearsal:
+            if rehearsal and not old.options.rehearsal:
                 raise InputError(
                     f"Batch {name} has already been started. See what it costs with "
                     f"`turnmill status {name}`, or estimate another with --name."
@@ -125,7 +125,7 @@ def record(
             total = loader.load(chain([first], rows))
             check_size(total)
             added = total - batch.total
-            how = codec.decode(batch.options, BatchOptions)
+            how = batch.options
             to_start = total if how.rehearsal else added
             ceiling = batch.budget if budget is None else budget
             if to_start >= LARGE_BATCH and ceiling is None and not rehearsal:
@@ -180,7 +180,7 @@ def _same_definition(database: Database, batch: StoredBatch, definition: Definit
             f"Batch {batch.name} was cancelled. Take it up again with `turnmill retry "
             f"{batch.name}`, or start afresh with --new."
         )
-    frozen = codec.decode(database.read(batches.definition, batch.id) or b"", Definition)
+    frozen = database.read(batches.definition, batch.id)
     if changes := list(definition.changes_since(frozen)):
         raise InputError(
             f"Batch {batch.name} exists, and its agent has changed since: {'; '.join(changes)}. "
@@ -230,10 +230,10 @@ def _activate(
         allowances.set_budget(tx, id, budget)
     if priority := options.get("priority"):
         batches.amend(tx, id, priority=priority)
-    how = codec.decode(batch.options, BatchOptions)
+    how = batch.options
     if how.rehearsal and not rehearsal:
         holds.end_rehearsal(tx, id)
-    how.rehearsal, how.revision = rehearsal, zlib.crc32(batches.definition(tx, id) or b"")
+    how.rehearsal, how.revision = rehearsal, zlib.crc32(codec.dumps(batches.definition(tx, id)))
     # What a later command leaves out stays as it was.
     how.source = path or how.source
     how.economy |= options.get("economy", False)

@@ -11,12 +11,11 @@ from turnmill.agents.moves import Call, Opening
 from turnmill.agents.prompts import as_text
 from turnmill.ledger import ids
 from turnmill.ledger.reports import Family, LiveStep
-from turnmill.ledger.work import ChildResult, Record
+from turnmill.ledger.work import Record
 from turnmill.media import Media
 from turnmill.money import usd
 from turnmill.providers import Model, Usage, wire_format
 from turnmill.rows import Result
-from turnmill.tools import ToolResult
 
 
 class Event(Struct, omit_defaults=True):
@@ -101,13 +100,13 @@ def _finished(record: Record) -> TranscriptStep:
         step.prompt = codec.loads(record.input)[0] if record.input else None
     elif record.kind == "tool":
         call, result = (
-            codec.decode(record.input or b"", Call),
-            codec.decode(record.result, ToolResult),
+            record.call,
+            record.tool_result,
         )
         step.name, step.arguments = call.tool, call.arguments
         step.text, step.media = result.text, result.media
     elif record.kind == "child":
-        child = codec.decode(record.result, ChildResult)
+        child = record.child_result
         step.text = child.error or as_text(child.output)
     return step
 

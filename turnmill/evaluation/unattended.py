@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from turnmill import codec
 from turnmill.api.batch import Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches
-from turnmill.ledger.batches import Pause
 
 _PERSON = "evaluation"
 
@@ -57,4 +55,4 @@ def _decide(batch: Batch[Any], approve: bool) -> None:
 
 def _paused_for_failures(batch: Batch[Any]) -> bool:
     pause = batch.deployment.database.read(batches.get, batch.id).pause
-    return pause is not None and codec.decode(pause, Pause).cause == "failures"
+    return pause is not None and pause.cause == "failures"

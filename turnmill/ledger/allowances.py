@@ -14,6 +14,7 @@ from sqlalchemy import bindparam, select
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches, leases, schedule
 from turnmill.ledger.tables import tallies
+from turnmill.ledger.tallies import money_left
 from turnmill.ledger.transaction import Transaction
 from turnmill.money import dollars
 
@@ -57,13 +58,10 @@ def draw(
         return None
     budget = batches.get(tx, batch, lock=True).budget
     shares = tx.all(_SHARES, batch=batch)
-    limit = left = None
-    if budget is not None:
-        limit = budget - _promised(each for each in shares if each[0] != lease)
-        left = budget - sum(used for _, used, _ in shares)
+    limit = money_left(budget, _promised(each for each in shares if each[0] != lease))
     allowance = share(committed, needs, cushion, limit)
     allow(tx, batch, lease, allowance)
-    return Draw(allowance, left)
+    return Draw(allowance, money_left(budget, _spent(shares)))
 
 
 def allow(tx: Transaction, batch: int, holder: str, allowance: int) -> None:
@@ -73,11 +71,15 @@ def allow(tx: Transaction, batch: int, holder: str, allowance: int) -> None:
 def unclaimed(tx: Transaction, batch: int) -> int | None:
     """The part of the budget that is neither spent nor promised to anybody."""
     budget = batches.get(tx, batch).budget
-    return None if budget is None else budget - _promised(tx.all(_SHARES, batch=batch))
+    return money_left(budget, _promised(tx.all(_SHARES, batch=batch)))
 
 
 def _promised(shares: Iterable[tuple[str, int, int]]) -> int:
     return sum(max(used, allowed) for _, used, allowed in shares)
+
+
+def _spent(shares: Iterable[tuple[str, int, int]]) -> int:
+    return sum(used for _, used, _ in shares)
 
 
 def set_budget(tx: Transaction, id: int, budget: int) -> None:
@@ -97,4 +99,4 @@ def set_budget(tx: Transaction, id: int, budget: int) -> None:
             f"so {dollars(budget)} cannot be its ceiling. Give a higher --budget."
         )
     batches.amend(tx, id, budget=budget)
-    schedule.release_affordable(tx, {id: budget - sum(used for _, used, _ in shares)})
+    schedule.release_affordable(tx, {id: money_left(budget, _spent(shares))})

@@ -9,16 +9,18 @@ from msgspec import Struct
 from sqlalchemy import delete, insert, select, update
 
 from turnmill import codec
+from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
 from turnmill.ledger import ids
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import batches, blobs, exports, rows
-from turnmill.ledger.transaction import Now, Transaction, columns, within
+from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
 from turnmill.ledger.work import Kind
 from turnmill.ledger.workspaces import Blob
 
 MAX_ROWS = 999_999_999
 _PAGE = 1000
+_DELETED = "The batch has been deleted."
 _VISIBLE = batches.c.state.not_in(["loading", "deleting"])
 
 
@@ -40,7 +42,7 @@ class BatchOptions(Struct, omit_defaults=True):
 
 
 class Pause(Struct):
-    """`cause` is "person", "provider" or "failures"."""
+    """`cause` is "person", "provider", "failures" or "worker"."""
 
     cause: str
     message: str
@@ -53,9 +55,9 @@ class StoredBatch(Struct):
     agent: str
     queue: str
     first_step: Kind
-    options: bytes
+    options: BatchOptions
     state: Literal["loading", "active", "ended", "paused", "cancelled", "deleting"]
-    pause: bytes | None
+    pause: Pause | None
     priority: int
     budget: int | None
     total: int
@@ -73,7 +75,8 @@ class _Export(Struct):
     path: bytes
 
 
-BATCHES = select(*columns(batches, StoredBatch))
+_COLUMNS = columns(batches, StoredBatch, options=BatchOptions, pause=Pause)
+BATCHES = select(*_COLUMNS)
 
 
 def named(tx: Transaction, name: str) -> StoredBatch | None:
@@ -89,12 +92,15 @@ def get(tx: Transaction, id: int, *, lock: bool = False) -> StoredBatch:
     query = BATCHES.where(batches.c.id == id)
     found = tx.load(StoredBatch, query.with_for_update() if lock else query)
     if not found or found[0].state == "deleting":
-        raise TurnmillError("The batch has been deleted.")
+        raise TurnmillError(_DELETED)
     return found[0]
 
 
-def definition(tx: Transaction, id: int) -> bytes | None:
-    found: bytes | None = tx.scalar(select(batches.c.definition).where(batches.c.id == id))
+def definition(tx: Transaction, id: int) -> Definition:
+    query = select(decoded(batches.c.definition, Definition)).where(batches.c.id == id)
+    found: Definition | None = tx.scalar(query)
+    if found is None:
+        raise TurnmillError(_DELETED)
     return found
 
 
@@ -104,7 +110,8 @@ def input_columns(tx: Transaction, id: int) -> list[str]:
 
 
 def amend(tx: Transaction, id: int, **values: object) -> None:
-    tx.execute(update(batches).where(batches.c.id == id).values(**values))
+    stored = {k: codec.dumps(v) if isinstance(v, Struct | list) else v for k, v in values.items()}
+    tx.execute(update(batches).where(batches.c.id == id).values(**stored))
 
 
 def create(
@@ -124,7 +131,7 @@ def create(
         priority=1,
         created_at=Now(),
     )
-    return tx.load(StoredBatch, new.returning(*columns(batches, StoredBatch)))[0]
+    return tx.load(StoredBatch, new.returning(*_COLUMNS))[0]
 
 
 def add_rows(tx: Transaction, inputs: Sequence[Input], attachments: Sequence[Blob]) -> None:

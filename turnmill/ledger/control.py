@@ -5,7 +5,6 @@ from typing import Any
 
 from sqlalchemy import Column, delete, select
 
-from turnmill import codec
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches, ids, leases, schedule, tables, waves
 from turnmill.ledger.batches import Pause
@@ -21,7 +20,7 @@ _DELETE_AT_ONCE = 20_000
 def pause(tx: Transaction, id: int, why: Pause) -> None:
     """No step of a paused batch can be claimed. Those that are running finish."""
     if batches.get(tx, id, lock=True).state in ("active", "ended"):
-        batches.amend(tx, id, state="paused", pause=codec.dumps(why))
+        batches.amend(tx, id, state="paused", pause=why)
 
 
 def resume(tx: Transaction, id: int) -> None:

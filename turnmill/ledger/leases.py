@@ -43,7 +43,10 @@ class Offer(Struct):
 
     def serves(self, batch: int, queue: str, tool_queue: str = "") -> bool:
         in_queue = self.tool_queues is None or tool_queue in self.tool_queues
-        return queue in self.agents and in_queue and self.only_batch in (None, batch)
+        return queue in self.agents and in_queue and self.includes(batch)
+
+    def includes(self, batch: int) -> bool:
+        return self.only_batch in (None, batch)
 
 
 class WorkerInfo(Struct):

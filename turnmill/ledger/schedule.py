@@ -106,7 +106,7 @@ def _patience(rings: int) -> float:
     return min(RING_AGAIN_AFTER * (1 << min(rings, 10)), _LONGEST_SILENCE)
 
 
-def defer_rings(tx: Transaction, seconds: Mapping[str, float]) -> None:
+def defer_redelivery(tx: Transaction, seconds: Mapping[str, float]) -> None:
     """Say that messages have arrived, and their tasks are waiting for their turn to claim."""
     waiting = select(steps.c.id).where(among(steps.c.id, "ids"), steps.c.state == "ready")
     found = tx.scalars(waiting.with_for_update(skip_locked=True), ids=seconds)

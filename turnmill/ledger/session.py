@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -30,13 +30,18 @@ Outcome = tuple[list[Any], list[Ring]]
 _GROUP_BYTES = 50_000_000
 # A server that stands still gives no error, but leases run out all the same.
 _STANDSTILL = 0.7 * leases.LEASE
+# A busy worker's steps mostly wait on a model. The slower that is, the less they lose by waiting
+# for a larger group commit.
+_SPACING_PER_STEP = 0.0002
+_SPACING_PER_SECOND_OF_CALL = 0.025
+_SPACING_CAPS = 0.025, 0.1
 
 
 class Session:
     """Gathers the operations of all tasks into shared transactions.
 
-    `ring` is told of the steps that a commit made ready, once it is durable. `spacing` gives the
-    least time between two groups, which lets a busy worker trade a little wait for larger groups.
+    `ring` is told of the steps that a commit made ready, once it is durable. The more `tasks` are
+    under way, the further apart the groups are, which trades a little wait for larger groups.
     `timed` is told each group's size and duration.
     """
 
@@ -44,7 +49,7 @@ class Session:
         self,
         database: Database,
         ring: Callable[[list[Ring]], None],
-        spacing: Callable[[], float],
+        tasks: Sized,
         timed: Callable[[int, float], None],
     ) -> None:
         self.database = database
@@ -52,7 +57,8 @@ class Session:
         self.trouble: ServerError | None = None
         self.connected_since = time.monotonic()
         self._ring = ring
-        self._spacing = spacing
+        self._tasks = tasks
+        self._call_seconds = 0.0
         self._timed = timed
         self._loop = asyncio.get_running_loop()
         self._pending: list[tuple[Operation, asyncio.Future[Any]]] = []
@@ -69,6 +75,8 @@ class Session:
         return self._enqueue(take)
 
     def commit(self, commit: Commit) -> "asyncio.Future[bool]":
+        if commit.bill and commit.records:
+            self._call_seconds += (min(10, commit.records[0].seconds) - self._call_seconds) / 50
         return self._enqueue(commit)
 
     async def read(
@@ -108,8 +116,13 @@ class Session:
             await self._settle(
                 [(op, to) for op, to in group if isinstance(op, Commit) or not to.cancelled()]
             )
-            self._timed(len(group), time.monotonic() - self._flushed_at)
+            _tell(self._timed, len(group), time.monotonic() - self._flushed_at)
         self._flusher = None
+
+    def _spacing(self) -> float:
+        low, high = _SPACING_CAPS
+        widest = max(low, _SPACING_PER_SECOND_OF_CALL * self._call_seconds)
+        return min(widest, high, _SPACING_PER_STEP * len(self._tasks))
 
     async def _settle(self, group: list[tuple[Operation, "asyncio.Future[Any]"]]) -> None:
         operations = [op for op, _ in group]
@@ -128,7 +141,7 @@ class Session:
         for (_, future), result in zip(group, results, strict=True):
             if not future.done():
                 future.set_result(result)
-        self._ring(rings)
+        _tell(self._ring, rings)
 
     async def _settle_halves(self, group: list[tuple[Operation, "asyncio.Future[Any]"]]) -> None:
         await self._settle(group[: len(group) // 2])
@@ -188,6 +201,14 @@ class Session:
             if time.monotonic() - began > _STANDSTILL:
                 self.connected_since = time.monotonic()
             self._loop.call_soon_threadsafe(_unless_cancelled, deliver)
+
+
+def _tell(listener: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+    """Every task waits on the flusher, so it outlives a listener. A lost ring is made up for."""
+    try:
+        listener(*args, **kwargs)
+    except Exception:
+        log.exception("A group commit was made, but telling of it failed.")
 
 
 def _weight(operations: Sequence[Operation]) -> int:

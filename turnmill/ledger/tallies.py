@@ -39,9 +39,19 @@ class Tally(Struct):
         return self.succeeded + self.failed + self.cancelled
 
     @property
+    def spent(self) -> int:
+        """All that the provider has billed, or may have."""
+        return self.cost + self.lost
+
+    @property
     def running(self) -> int:
         """Rows that have started, and neither ended nor wait for a person."""
         return self.started - self.ended - self.waiting
+
+
+def money_left(budget: int | None, spent: int) -> int | None:
+    """None where there is no budget."""
+    return None if budget is None else budget - spent
 
 
 _SUMS = [cast(func.sum(tallies.c[name]), BigInteger) for name in Tally.__struct_fields__[2:]]

@@ -25,11 +25,14 @@ from sqlalchemy import (
     and_,
     bindparam,
     select,
+    type_coerce,
 )
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function, FunctionElement
+
+from turnmill import codec
 
 S = TypeVar("S", bound=Struct)
 Verb = Literal["insert", "update", "replace", "add", "ensure"]
@@ -43,6 +46,23 @@ class _JsonList(TypeDecorator[Iterable[Any]]):
 
     def process_bind_param(self, value: Iterable[Any] | None, dialect: Dialect) -> str:
         return msgspec.json.encode(list(value or ())).decode()
+
+
+class _Decoded(TypeDecorator[Any]):
+    impl = LargeBinary
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> Any:
+        return None if value is None else codec.decode(value, self.kind)
+
+
+def decoded(column: ColumnElement[Any], kind: Any) -> ColumnElement[Any]:
+    """A column of JSON, read as a value of this type."""
+    return type_coerce(column, _Decoded(kind)).label(column.name)
 
 
 class _Among(FunctionElement[bool]):
@@ -105,9 +125,10 @@ def _now_on_postgres(element: Now, compiler: SQLCompiler, **options: Any) -> str
 _NOW = select(Now())
 
 
-def columns(table: Table, shape: type[Struct]) -> list[ColumnElement[Any]]:
-    """The columns of a table that fill a struct, in the struct's order."""
-    return [table.c[name] for name in shape.__struct_fields__]
+def columns(table: Table, shape: type[Struct], **kinds: Any) -> list[ColumnElement[Any]]:
+    """The columns of a table that fill a struct, in its order. Those in `kinds` are decoded."""
+    found = ((name, table.c[name]) for name in shape.__struct_fields__)
+    return [decoded(column, kinds[name]) if name in kinds else column for name, column in found]
 
 
 class Transaction:

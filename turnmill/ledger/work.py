@@ -4,8 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from turnmill import codec
+from turnmill.agents.moves import Call
 from turnmill.ledger import ids
 from turnmill.providers.exchange import Usage
+from turnmill.tools import ToolResult
 
 Kind = Literal["infer", "tool", "reconcile", "child"]
 
@@ -51,6 +54,11 @@ class StoredStep(Struct):
     approved: bool
     hold_id: str | None = None
 
+    @property
+    def call(self) -> Call:
+        """What a tool step is to do."""
+        return codec.decode(self.input or b"", Call)
+
     def record(self, result: bytes, outcome: Outcome, *, effect: bool) -> "Record":
         """The record of this tool call."""
         run, (turn, position) = ids.run_of(self.id), ids.place_of(self.id)
@@ -70,6 +78,18 @@ class Record(Struct):
     cost: int | None = None
     started_at: float = 0
     seconds: float = 0
+
+    @property
+    def call(self) -> Call:
+        return codec.decode(self.input or b"", Call)
+
+    @property
+    def tool_result(self) -> ToolResult:
+        return codec.decode(self.result, ToolResult)
+
+    @property
+    def child_result(self) -> "ChildResult":
+        return codec.decode(self.result, ChildResult)
 
 
 class History(Struct):

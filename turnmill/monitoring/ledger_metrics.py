@@ -15,7 +15,7 @@ from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS
 from turnmill.money import usd
 from turnmill.monitoring.demand import is_queued, startable
-from turnmill.orchestrator.budget.window import affordable
+from turnmill.orchestrator.budget import window
 
 # These bound the values of the `batch` label, however many batches the ledger holds.
 MOST_OPEN = 100
@@ -129,13 +129,9 @@ class _Gauges:
         self.unpriced.labels(*batch).set(tally.unpriced)
         if budget := progress.batch.budget:
             self.budget.labels(*batch).set(usd(budget))
-            self.budget_used.labels(*batch).set((tally.cost + tally.lost) / budget)
+            self.budget_used.labels(*batch).set(tally.spent / budget)
 
 
 def _new_rows(progress: Progress) -> int:
-    batch, tally = progress.batch, progress.tally
-    rows = 0 if progress.options.rehearsal else batch.total - tally.started
-    if batch.budget is None:
-        return rows
     reservation = max((group.reserved // group.count for group in progress.running), default=0)
-    return min(rows, max(0, affordable(batch.budget, tally, reservation) - tally.running))
+    return window.startable(progress.batch, progress.tally, reservation)

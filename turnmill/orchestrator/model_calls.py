@@ -8,12 +8,13 @@ from turnmill import codec
 from turnmill.agents.moves import Ask, Opening
 from turnmill.ledger import ids, workspaces
 from turnmill.ledger.batches import Pause
+from turnmill.ledger.session import Session
 from turnmill.ledger.work import Bill, Commit, End, Failure, History, Record, StoredStep, Wait
 from turnmill.media import Media
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.roster import Roster
 from turnmill.orchestrator.served import ModelBinding, ServedBatch
-from turnmill.orchestrator.worker import Worker
 from turnmill.providers import ProviderError, Request, Response, Said, Usage
 
 
@@ -28,19 +29,19 @@ class PreparedCall(Struct):
 
 
 async def prepare(
-    worker: Worker, job: ServedBatch, id: str, history: History, kept: Replay | None = None
+    session: Session, served: ServedBatch, id: str, history: History, kept: Replay | None = None
 ) -> PreparedCall | None:
     """None if the run's next move is not this model call after all."""
     opening, media = codec.decode(history.opening, Opening), []
     if opening.attachments and not history.continues:
         digests = [digest for _, digest in opening.attachments]
-        stored = await worker.session.read(workspaces.attachments, job.batch.id, digests)
+        stored = await session.read(workspaces.attachments, served.batch.id, digests)
         media = [Media(kind, stored[digest]) for kind, digest in opening.attachments]
-    replay = job.replay(history, media, kept)
+    replay = served.replay(history, media, kept)
     ask = replay.move
     if not isinstance(ask, Ask) or replay.turn != ids.place_of(id)[0]:
         return None
-    binding, economy = job.bindings[history.member], job.options.economy
+    binding, economy = served.bindings[history.member], served.batch.options.economy
     request = binding.wire.encode(
         binding.setup,
         [*ask.messages, Said("user", ask.note)] if ask.note else ask.messages,
@@ -48,25 +49,27 @@ async def prepare(
         use_tools=not ask.closing,
         may_stream=not economy,
     )
-    if request.ceiling is None and job.batch.budget is not None:
+    if request.ceiling is None and served.batch.budget is not None:
         raise ValueError("its cost has no bound, as with a damaged PDF, so no budget can cover it")
     # With no budget, this is only what a lost call is booked at.
     ceiling = request.ceiling or Usage(request.input_estimate, request.max_tokens)
-    job.reservation = worst = binding.tariff.cost(ceiling, economy=economy) if binding.tariff else 0
+    served.reservation = worst = (
+        binding.tariff.cost(ceiling, economy=economy) if binding.tariff else 0
+    )
     return PreparedCall(replay, ask, binding, request, worst)
 
 
 def answered(
     step: StoredStep,
-    question: PreparedCall,
+    call: PreparedCall,
     response: Response,
     started_at: float,
     economy: bool = False,
 ) -> Commit:
-    ask, replay = question.ask, question.replay
-    bill = _bill(question.binding, response.reply.usage, economy)
+    ask, replay = call.ask, call.replay
+    bill = _bill(call.binding, response.reply.usage, economy)
     sent = codec.dumps([ask.note, ask.closing]) if ask.note else None
-    run, model = ids.run_of(step.id), question.binding.setup.model.name
+    run, model = ids.run_of(step.id), call.binding.setup.model.name
     record = Record(run, replay.turn, 0, "infer", model, sent, response.raw, cost=bill.cost)
     record.started_at, record.seconds = started_at, time.time() - started_at
     # A reply that does not say what it used may have used all that was reserved.
@@ -92,7 +95,11 @@ def _bill(binding: ModelBinding, usage: Usage | None, economy: bool) -> Bill:
 
 
 async def failed(
-    worker: Worker, job: ServedBatch, step: StoredStep, binding: ModelBinding, error: ProviderError
+    roster: Roster,
+    served: ServedBatch,
+    step: StoredStep,
+    binding: ModelBinding,
+    error: ProviderError,
 ) -> Commit:
     message, throttled = str(error), error.kind == "throttled"
     failure = Failure(message, counts=error.kind in ("transient", "row"), throttled=throttled)
@@ -103,12 +110,12 @@ async def failed(
         return commit
     delay = max(min(error.retry_after or 0, 600), retries.backoff(step.failures))
     commit.then = Wait("backoff", delay, message)
-    outage = job.outages[binding.address]
+    outage = served.outages[binding.address]
     down_for = outage.failed(step.id) if error.kind == "transient" else None
-    known_good = outage.has_answered or (len(job.outages) == 1 and job.tally.model_calls > 0)
+    known_good = outage.has_answered or (len(served.outages) == 1 and served.tally.model_calls > 0)
     never_reached = error.unreachable and not known_good and step.failures >= 2
     if error.kind == "account" or never_reached or (down_for or 0) > outage.PATIENCE:
-        await worker.pause(job, Pause("provider", message))
+        await roster.pause(served, Pause("provider", message))
         commit.then, failure.counts = Wait("due", 0), False
     elif down_for is not None and not step.failures and known_good:
         # No row is to blame for an outage, so it uses up nobody's tries.

@@ -7,8 +7,8 @@ from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Opening
-from turnmill.ledger.batches import BatchOptions, StoredBatch
-from turnmill.ledger.tallies import Tally
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.tallies import Tally, money_left
 from turnmill.ledger.work import History
 from turnmill.media import Media
 from turnmill.orchestrator.breaker import Breaker
@@ -45,21 +45,17 @@ class ServedBatch:
         }
         self.bindings = {p: ModelBinding(m.setup) for p, m in definition.members.items() if m.setup}
         self.breaker = Breaker()
-        self.bookmarks = ReplayCache()
+        self.replays = ReplayCache()
         # One model may be down while another answers.
         self.outages = {binding.address: Outage() for binding in self.bindings.values()}
-        self.update(batch, Tally(batch.id))
+        # As housekeeping last read them.
+        self.batch, self.tally = batch, Tally(batch.id)
         # About what a call must reserve. Each call corrects it.
-        self.reservation = first_reservation(definition, self.options.economy)
-
-    def update(self, batch: StoredBatch, tally: Tally) -> None:
-        self.batch, self.tally = batch, tally
-        self.options = codec.decode(batch.options, BatchOptions)
+        self.reservation = first_reservation(definition, batch.options.economy)
 
     @property
     def money_left(self) -> int | None:
-        budget = self.batch.budget
-        return None if budget is None else budget - self.tally.cost - self.tally.lost
+        return money_left(self.batch.budget, self.tally.spent)
 
     def replay(self, history: History, media: list[Media], kept: Replay | None = None) -> Replay:
         if kept and history.continues:

@@ -46,8 +46,13 @@ class Share:
     def __init__(self, slots: Slots, count: int) -> None:
         self._slots, self._count = slots, count
 
-    async def __aenter__(self) -> None:
+    async def take(self) -> None:
         await self._slots.take(self._count)
 
-    async def __aexit__(self, *_: object) -> None:
+    def give(self) -> None:
         self._slots.give(self._count)
+
+    __aenter__ = take
+
+    async def __aexit__(self, *_: object) -> None:
+        self.give()

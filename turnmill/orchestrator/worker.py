@@ -1,225 +1,139 @@
-"""What all the steps in one worker share: the ledger, the broker, slots, money and clients."""
+"""A worker's life: join the ledger, perform the steps that it is rung for, drain and leave."""
 
 import asyncio
-import heapq
 import logging
-import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
-from turnmill import codec
-from turnmill.errors import TurnmillError
-from turnmill.ledger import control, ids
-from turnmill.ledger.batches import Pause
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent
+from turnmill.ledger import ids
 from turnmill.ledger.database import Database
+from turnmill.ledger.leases import Offer
 from turnmill.ledger.session import Session
-from turnmill.ledger.work import Commit, End, Ring, Take, Turn, Wait, Work
-from turnmill.orchestrator.budget.local import LocalBudget
+from turnmill.orchestrator.alarm import Alarm
+from turnmill.orchestrator.broker import Broker, queue_name
+from turnmill.orchestrator.budget.local import LeaseEnded
+from turnmill.orchestrator.housekeeping import Housekeeping
 from turnmill.orchestrator.observer import Observer
-from turnmill.orchestrator.quota.limiter import Limiter
-from turnmill.orchestrator.replay import Replay
-from turnmill.orchestrator.retries import APART_AFTER
-from turnmill.orchestrator.served import ModelBinding, ServedBatch
-from turnmill.orchestrator.slots import Share, Slots
-from turnmill.providers import Client, Model
-from turnmill.tools import Tool
+from turnmill.orchestrator.recovery.leases import Membership
+from turnmill.orchestrator.roster import Roster
+from turnmill.orchestrator.runtime import Runtime
+from turnmill.orchestrator.steps.infer import infer
+from turnmill.orchestrator.steps.reconcile import reconcile
+from turnmill.orchestrator.steps.tool import call_tool
+from turnmill.orchestrator.tasks import LiveTasks
 
 log = logging.getLogger(__name__)
 
-# A busy worker's steps mostly wait on a model. The slower that is, the less they lose by waiting
-# for a larger group commit.
-_SPACING_PER_STEP = 0.0002
-_SPACING_PER_SECOND_OF_CALL = 0.025
-_SPACING_CAPS = 0.025, 0.1
+_TIME_TO_LEAVE = 5.0
 
 
-class Broker(Protocol):
-    """A doorbell. Any message may be lost or doubled."""
-
-    def ring(self, queue: str, batch: str, rings: Sequence[Ring]) -> None: ...
-
-    async def depths(self, queues: Sequence[str]) -> list[int] | None:
-        """How many messages wait in each queue, or None if the broker is away."""
-
-    def notice_room(self) -> None:
-        """The worker may now have room for more messages."""
-
-
-def queue_name(ledger: str, queue: str, tool_queue: str = "") -> str:
-    return f"turnmill.{ledger}.{queue}.{tool_queue}".removesuffix(".")
+def offer_of(
+    agents: Sequence[AnyAgent[Any]],
+    concurrency: int,
+    tool_queues: Sequence[str] | None,
+    only_batch: int | None = None,
+) -> Offer:
+    definitions = [Definition.of(agent) for agent in agents]
+    interfaces = {definition.queue: definition.interface for definition in definitions}
+    queues = None if tool_queues is None else list(tool_queues)
+    return Offer(interfaces, queues, concurrency, only_batch)
 
 
-@dataclass(slots=True)
-class Parked:
-    """A task that waits for something that it needs before it can claim its step."""
-
-    task: asyncio.Task[object] | None
-    since: float
-    has_job: bool
-    vouched_for: float = 0
+def queues_of(database: Database, offer: Offer) -> list[str]:
+    tool_queues = offer.tool_queues or [""]
+    return [queue_name(database.token, q, each) for q in offer.agents for each in tool_queues]
 
 
 class Worker:
+    """Create and use it on the loop that its steps run on."""
+
+    # Set by `start`. If it ends, the worker cannot go on, and its exception says why.
+    housekeeping: asyncio.Task[None] | None = None
+
     def __init__(
-        self, database: Database, broker: Broker, concurrency: int, observer: Observer
+        self,
+        database: Database,
+        broker: Broker,
+        agents: Sequence[AnyAgent[Any]],
+        offer: Offer,
+        name: str,
+        process: str,
+        observer: Observer,
     ) -> None:
-        self.observer = observer
-        self.broker = broker
-        self.concurrency = concurrency
-        self.session = Session(database, self.ring, self._spacing, observer.group_committed)
-        slots = Slots(concurrency)
-        self.slot, self._all_slots = Share(slots, 1), Share(slots, concurrency)
-        self.jobs: dict[int, ServedBatch] = {}
-        self.purses: dict[int, LocalBudget] = {}
-        self.live: set[str] = set()
-        self.parked: dict[str, Parked] = {}
-        self.draining = False
-        # Set when housekeeping has something to do.
-        self.chores = asyncio.Event()
-        self.due_at: list[float] = []
-        self.rows_ended = 0
-        self._call_seconds = 0.0
-        self._tool_slots: dict[Tool, tuple[Slots, asyncio.Lock]] = {}
-        self.keepers: dict[int, asyncio.Task[None]] = {}
-        self._clients: dict[bytes, Client] = {}
-        self._limiters: dict[tuple[str, str], Limiter] = {}
+        alarm = Alarm()
+        self.tasks = tasks = LiveTasks(offer.concurrency, broker.notice_room, alarm.wake)
+        self.session = session = Session(
+            database, lambda rings: roster.ring(rings), tasks, observer.group_committed
+        )
+        by_queue = {Definition.of(agent).queue: agent for agent in agents}
+        roster = Roster(session, broker, tasks, by_queue, offer)
+        self._agents, self._observer = agents, observer
+        self._runtime = Runtime(session, tasks, roster, alarm, observer)
+        self._membership = Membership(session, tasks, offer, name, process)
+        self._housekeeping = Housekeeping(self._runtime, self._membership, alarm, offer)
 
-    @property
-    def capacity(self) -> int:
-        """How many tasks to hold. A parked one takes no slot, so it does not keep others out."""
-        if self.draining:
-            return 0
-        return self.concurrency + min(len(self.parked), 2 * self.concurrency)
+    async def start(self) -> None:
+        # Importing an SDK takes seconds, which must not pass between a claim and its call.
+        for _, member in (pair for agent in self._agents for pair in agent.walk()):
+            if member.setup:
+                self._runtime.connections.open(member.setup.model)
+        await self._membership.join()
+        self.housekeeping = asyncio.create_task(self._housekeeping.run())
 
-    @contextmanager
-    def parking(self, step: str, has_job: bool = True) -> Iterator[None]:
-        """Mark a wait that a drain may cancel. It must come before the claim."""
-        if self.draining:
-            raise asyncio.CancelledError
-        self.parked[step] = Parked(asyncio.current_task(), time.monotonic(), has_job)
-        self.broker.notice_room()
+    async def perform(self, kind: str, id: str, name: str = "", crashes: int = 0) -> str:
+        """Do one step if it can be claimed. An `id` that is only a batch's says: look at it."""
+        if not self.tasks.enter(id):
+            return "skipped"
+        outcome, began = "skipped", time.monotonic()
         try:
-            yield
+            self._observer.step_began(kind)
+            with suppress(asyncio.CancelledError, LeaseEnded):
+                if await self._perform(kind, id, name, crashes):
+                    outcome = "committed"
+            return outcome
+        except Exception as error:
+            outcome = "error"
+            log.error("Step %s was cut off by an unexpected %s.", id, type(error).__name__)
+            self._membership.audit_soon()
+            raise
         finally:
-            del self.parked[step]
+            self.tasks.leave(id)
+            self._observer.step_ended(kind, id, outcome, time.monotonic() - began)
 
-    def slots_for(self, crashes: int) -> Share:
-        """A step that may be what kills workers gets the process to itself."""
-        return self._all_slots if crashes >= APART_AFTER else self.slot
-
-    def purse(self, job: ServedBatch) -> LocalBudget:
-        if job.batch.id not in self.purses:
-            self.purses[job.batch.id] = LocalBudget(self.session, job.batch.id)
-        return self.purses[job.batch.id]
-
-    def tool_slots(self, tool: Tool) -> tuple[Slots, asyncio.Lock]:
-        """Its limit in this process, and the lock of the one task that may ask at its gate."""
-        if tool not in self._tool_slots:
-            self._tool_slots[tool] = Slots(tool.concurrency), asyncio.Lock()
-        return self._tool_slots[tool]
-
-    def client(self, model: Model) -> Client:
-        key = codec.dumps(model)
-        if key not in self._clients:
-            self._clients[key] = Client(model, self.concurrency)
-        return self._clients[key]
-
-    def line(self, binding: ModelBinding) -> tuple[Client, Limiter]:
-        client = self._clients.get(binding.address) or self.client(binding.setup.model)
-        key = client.account, client.model.id
-        if key not in self._limiters:
-            self._limiters[key] = Limiter(self.session, *key)
-        return client, self._limiters[key]
-
-    def queue(self, job: ServedBatch, tool_queue: str) -> str:
-        return queue_name(self.session.database.token, job.batch.queue, tool_queue)
-
-    def ring(self, rings: Sequence[Ring]) -> None:
-        grouped = defaultdict(list)
-        for ring in rings:
-            grouped[ring.batch_id, ring.tool_queue].append(ring)
-        for (batch, tool_queue), group in grouped.items():
-            # A batch that is paused is rung for again when it is resumed.
-            if job := self.jobs.get(batch):
-                self.broker.ring(self.queue(job, tool_queue), job.batch.name, group)
-
-    async def claim(self, take: Take) -> Work | None:
-        return None if self.draining else await self.session.take(take)
-
-    async def commit(self, job: ServedBatch, commit: Commit, replay: Replay | None = None) -> bool:
-        if not await self.session.commit(commit):
+    async def _perform(self, kind: str, id: str, name: str, crashes: int) -> bool:
+        runtime, batch, is_step = self._runtime, ids.batch_of(id), bool(ids.run_of(id))
+        if not is_step or not runtime.roster.get(batch):
+            with self.tasks.parking(id, for_batch=True):
+                await self._housekeeping.look_again()
+        if not is_step or not (served := runtime.roster.get(batch)):
             return False
-        self.observer.committed(job.batch.name, commit)
-        if commit.bill:
-            self._call_seconds += (min(10, commit.records[0].seconds) - self._call_seconds) / 50
-        then = commit.then
-        if isinstance(then, Turn) and replay:
-            job.bookmarks.keep(ids.run_of(commit.step.id), replay)
-        elif isinstance(then, Wait) and then.delay is not None:
-            # Rounded up, so that many steps that back off together wake the housekeeper once.
-            due_at = math.ceil((time.monotonic() + then.delay) * 10) / 10
-            if not self.due_at or due_at < self.due_at[0]:
-                self.chores.set()
-            heapq.heappush(self.due_at, due_at)
-        elif isinstance(then, End) and ids.run_of(commit.step.id) == ids.root_of(commit.step.id):
-            await self._row_ended(job, then)
-        return True
+        if kind == "infer":
+            return await infer(runtime, served, id, crashes)
+        if kind == "tool":
+            return await call_tool(runtime, served, id, name, crashes)
+        return await reconcile(runtime, served, id, crashes)
 
-    def take_due(self) -> bool:
-        """Whether a step that this worker put back has come due since the last time of asking."""
-        now, count = time.monotonic(), len(self.due_at)
-        while self.due_at and self.due_at[0] <= now:
-            heapq.heappop(self.due_at)
-        return len(self.due_at) < count
-
-    async def pause(self, job: ServedBatch, why: Pause) -> None:
-        # A call that began before an earlier pause holds an old job, and must not undo a resume.
-        if self.jobs.get(job.batch.id) is job:
-            self.retire(job)
-            log.warning("Pausing batch %s (%s).", job.batch.name, why.cause)
-            with suppress(TurnmillError):
-                await self.session.write(control.pause, job.batch.id, why)
-
-    def retire(self, job: ServedBatch) -> None:
-        """Stop serving a job. Its parked tasks give up their places in line for money and quota."""
-        if self.jobs.get(job.batch.id) is job:
-            del self.jobs[job.batch.id]
-        for id, parked in self.parked.items():
-            if parked.task and parked.has_job and ids.batch_of(id) == job.batch.id:
-                parked.task.cancel()
-
-    async def close(self) -> None:
-        self.drop_purses()
-        for keeper in self.keepers.values():
-            keeper.cancel()
-        for limiter in self._limiters.values():
-            await limiter.close()
-        self.session.close()
-        for client in self._clients.values():
-            await client.close()
-
-    def drop_purses(self) -> None:
-        while self.purses:
-            self.purses.popitem()[1].close()
-
-    async def _row_ended(self, job: ServedBatch, end: End) -> None:
-        self.rows_ended += 1
-        if self.rows_ended * 10 >= min(self.concurrency, job.tally.running):
-            self.chores.set()
-        if end.error_kind is None:
-            job.breaker.succeeded("rows")
-        # Rows fail sooner than they succeed, so a batch may well begin with a run of failures.
-        elif end.error_kind != "invalid_input" and (
-            streak := job.breaker.failed("rows", end.error_kind, len(self.live))
-        ):
-            message = f"{streak} rows in a row failed as {end.error_kind}. The last: {end.error}"
-            await self.pause(job, Pause("failures", message))
-
-    def _spacing(self) -> float:
-        low, high = _SPACING_CAPS
-        widest = max(low, _SPACING_PER_SECOND_OF_CALL * self._call_seconds)
-        return min(widest, high, _SPACING_PER_STEP * len(self.live))
+    async def stop(self, grace: float) -> None:
+        """Start nothing more, let what is under way finish within `grace` seconds, and leave."""
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await self.tasks.drain()
+        finally:
+            if self.tasks:
+                log.warning("Giving up on %d steps that are still under way.", len(self.tasks))
+            self.tasks.cancel_all()
+            if self.housekeeping:
+                self.housekeeping.cancel()
+            # If the ledger is away, the lease runs out by itself.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TIME_TO_LEAVE):
+                    await self._membership.leave()
+            self._membership.release()
+            self._runtime.budgets.close()
+            await self._runtime.connections.close()
+            self.session.close()

@@ -4,12 +4,12 @@ from typing import Any
 
 from celery import Celery
 
-from turnmill.orchestrator.engine import Engine
+from turnmill.orchestrator.worker import Worker
 from turnmill.workers.celery_internals.pool import wait_for
 
-# The route of a fleet worker's only engine. Embedded engines share a process and have one each.
+# The route of a fleet process's only worker. Embedded workers share a process and have one each.
 FLEET = ""
-engines: dict[str, Engine] = {}
+workers: dict[str, Worker] = {}
 
 
 def create_app(broker_url: str, **settings: Any) -> Celery:
@@ -50,9 +50,9 @@ def reconcile(route: str, step: str, name: str, crashes: int) -> str:
 
 
 def _perform(route: str, kind: str, step: str, name: str, crashes: int) -> str:
-    engine = engines.get(route)
+    worker = workers.get(route)
     try:
-        return wait_for(engine.perform(kind, step, name, crashes)) if engine else "skipped"
+        return wait_for(worker.perform(kind, step, name, crashes)) if worker else "skipped"
     except Exception as error:
         # Celery sends an error's words to Redis and Flower, and they may quote a row.
         raise RuntimeError(type(error).__name__).with_traceback(error.__traceback__) from None

@@ -16,7 +16,7 @@ from turnmill.errors import ServerError, TurnmillError
 from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.work import Ring
-from turnmill.orchestrator.worker import queue_name
+from turnmill.orchestrator.broker import queue_name
 from turnmill.tools.redaction import redact
 from turnmill.workers.app import FLEET
 from turnmill.workers.celery_internals.messages import envelope

@@ -1,8 +1,8 @@
 """Workers inside the user's own process, on kombu's memory transport.
 
-Celery's worker state is global, so a process has one Celery worker. It starts on first use, on
+Celery's worker state is global, so a process has one Celery consumer. It starts on first use, on
 daemon threads, and touches neither signals, logging nor the host's event loop. Each batch that the
-process works on gets an engine of its own on it.
+process works on gets a worker of its own on it.
 """
 
 import asyncio
@@ -24,10 +24,10 @@ from turnmill.agents.member import AnyAgent
 from turnmill.errors import DiskFull
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
-from turnmill.orchestrator.engine import Engine, offer_of
 from turnmill.orchestrator.observer import Observer
+from turnmill.orchestrator.worker import Worker, offer_of
 from turnmill.workers import host
-from turnmill.workers.app import engines
+from turnmill.workers.app import workers
 from turnmill.workers.brokers import MemoryBroker
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox, MemoryTransport
@@ -96,14 +96,14 @@ class EmbeddedWorker:
     async def _work(self) -> None:
         route = secrets.token_hex(4)
         broker = MemoryBroker(self._mailbox, self._intake, route)
-        engine = Engine(
+        worker = Worker(
             self._database, broker, self._agents, self._offer, worker_name(), route, Observer()
         )
-        engines[route] = engine
+        workers[route] = worker
         self._intake.notice_room()
         heartbeat = Heartbeat(self._database, route)
-        working = asyncio.create_task(self._until_settled(engine))
-        session, grace = engine.worker.session, GRACE
+        working = asyncio.create_task(self._until_settled(worker))
+        session, grace = worker.session, GRACE
         try:
             while not working.done() and not self._stopping.is_set():
                 await asyncio.wait([working], timeout=_LOOK_EVERY)
@@ -115,22 +115,24 @@ class EmbeddedWorker:
         finally:
             working.cancel()
             try:
-                await engine.stop(grace)
+                await worker.stop(grace)
             finally:
                 heartbeat.stop()
-                del engines[route]
+                del workers[route]
 
-    async def _until_settled(self, engine: Engine) -> None:
-        await engine.start()
+    async def _until_settled(self, worker: Worker) -> None:
+        await worker.start()
         rest = _LOOK_EVERY
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(rest):
-                    await engine.idle.wait()
-            engine.idle.clear()
-            if len(engine.worker.live) <= len(engine.worker.parked):
+                    await worker.tasks.idle.wait()
+            worker.tasks.idle.clear()
+            if worker.housekeeping and worker.housekeeping.done():
+                worker.housekeeping.result()
+            if len(worker.tasks) <= len(worker.tasks.parked):
                 asked_at = time.monotonic()
-                if await engine.worker.session.read(self._is_settled):
+                if await worker.session.read(self._is_settled):
                     return
                 # With many waiting steps the question is dear, and may be asked for hours.
                 rest = min(_LONGEST_REST, max(_LOOK_EVERY, 10 * (time.monotonic() - asked_at)))

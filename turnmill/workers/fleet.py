@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from turnmill.agents.importer import load_agent
 from turnmill.errors import ServerError
 from turnmill.ledger.database import Database
-from turnmill.orchestrator.engine import Engine, offer_of, queues_of
+from turnmill.orchestrator.broker import Broker
 from turnmill.orchestrator.observer import Observer
-from turnmill.orchestrator.worker import Broker
+from turnmill.orchestrator.worker import Worker, offer_of, queues_of
 from turnmill.workers import host
-from turnmill.workers.app import FLEET, engines
+from turnmill.workers.app import FLEET, workers
 from turnmill.workers.brokers import REDIS_OPTIONS, MemoryBroker, RedisBroker
 from turnmill.workers.celery_internals.transports import RedisTransport
 from turnmill.workers.embedded import start_memory_consumer, worker_name
@@ -81,9 +81,9 @@ async def work(
             )
         else:
             broker = MemoryBroker(start_memory_consumer(intake), intake, FLEET)
-        engine = Engine(database, broker, agents, offer, name, process, observer)
+        worker = Worker(database, broker, agents, offer, name, process, observer)
         # Joining waits for as long as the ledger is away, and a stop must not wait with it.
-        starting = asyncio.create_task(engine.start())
+        starting = asyncio.create_task(worker.start())
         stopped = asyncio.create_task(stopping.wait())
         stack.callback(
             asyncio.create_task(_keep_pulsing(pulse, stopping, database, process)).cancel
@@ -91,12 +91,16 @@ async def work(
         await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
         if not starting.cancel():
             starting.result()
-            engines[FLEET] = engine
+            workers[FLEET] = worker
             intake.notice_room()
             log.info("Worker %s is ready for %s.", name, ", ".join(agent.name for agent in agents))
-            await stopped
-        log.info("Worker %s is finishing its %d steps.", name, len(engine.worker.live))
-        await engine.stop(options.grace)
+            assert worker.housekeeping
+            await asyncio.wait([worker.housekeeping, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if worker.housekeeping.done():
+                broke_down = True
+                log.error("Worker %s cannot go on.", name, exc_info=worker.housekeeping.exception())
+        log.info("Worker %s is finishing its %d steps.", name, len(worker.tasks))
+        await worker.stop(options.grace)
     return not broke_down
 
 

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from turnmill.workers.app import create_app, engines
+from turnmill.workers.app import create_app, workers
 from turnmill.workers.celery_internals.consumer import Consumer
 from turnmill.workers.celery_internals.pool import AsyncioPool, Intake
 
 
 def new_intake(loop: asyncio.AbstractEventLoop) -> Intake:
-    # The consumer's thread asks while the loop's may be adding an engine, hence the copy.
-    return Intake(loop, lambda: sum(engine.worker.capacity for engine in tuple(engines.values())))
+    # The consumer's thread asks while the loop's may be adding a worker, hence the copy.
+    return Intake(loop, lambda: sum(worker.tasks.capacity for worker in tuple(workers.values())))
 
 
 def start_consumer(

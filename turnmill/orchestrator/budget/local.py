@@ -3,12 +3,15 @@
 import asyncio
 import heapq
 import itertools
+import time
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import allowances
+from turnmill.ledger import allowances, schedule
 from turnmill.ledger.session import Session
+from turnmill.orchestrator.roster import Roster
 
 _ASK_AGAIN_AFTER = 0.1
+_RELEASE_INTERVAL = 3.0
 
 
 class LeaseEnded(Exception):
@@ -117,3 +120,39 @@ class LocalBudget:
             if not granted.done():
                 granted.set_exception(LeaseEnded())
         self._waiters.clear()
+
+
+class LocalBudgets:
+    """One for each batch that this worker has spent on under its present lease."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._budgets: dict[int, LocalBudget] = {}
+        self._lease = session.lease
+        self._release_at = 0.0
+
+    def of(self, batch: int) -> LocalBudget:
+        self._follow_lease()
+        if batch not in self._budgets:
+            self._budgets[batch] = LocalBudget(self._session, batch)
+        return self._budgets[batch]
+
+    async def rebalance(self, roster: Roster) -> None:
+        """Return what other workers may need, and wake the calls that money has come free for."""
+        self._follow_lease()
+        for batch, budget in self._budgets.items():
+            budget.return_surplus(served.money_left if (served := roster.get(batch)) else 0)
+        # A call may have been put back for want of money just as its budget was raised.
+        budgeted = {served.batch.id: served.money_left for served in roster if served.batch.budget}
+        if budgeted and time.monotonic() >= self._release_at:
+            self._release_at = time.monotonic() + _RELEASE_INTERVAL
+            await self._session.write(schedule.release_affordable, budgeted)
+
+    def close(self) -> None:
+        while self._budgets:
+            self._budgets.popitem()[1].close()
+
+    def _follow_lease(self) -> None:
+        if self._lease != self._session.lease:
+            self._lease = self._session.lease
+            self.close()

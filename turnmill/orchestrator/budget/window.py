@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.ledger import batches
-from turnmill.ledger.batches import BatchOptions, StoredBatch
+from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.reports import StepGroup
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction
@@ -45,11 +44,21 @@ def affordable(budget: int, tally: Tally, reservation: int) -> int:
 
     The window narrows as the money runs out, so the last of it goes to finishing started rows.
     """
-    spent = tally.cost + tally.lost
     # Where a server reports no usage, all that a row costs is booked as lost.
-    typical = spent if tally.unpriced else tally.cost
+    typical = tally.spent if tally.unpriced else tally.cost
     per_row = typical // tally.ended if tally.ended else _FIRST_GUESS * reservation
-    return max(1, (budget - spent) // max(1, reservation + per_row))
+    return max(1, (budget - tally.spent) // max(1, reservation + per_row))
+
+
+def size(batch: StoredBatch, tally: Tally, reservation: int) -> int:
+    """How many rows of a batch could be running now, given workers enough."""
+    rows = tally.running + (0 if batch.options.rehearsal else batch.total - tally.started)
+    return rows if batch.budget is None else min(rows, affordable(batch.budget, tally, reservation))
+
+
+def startable(batch: StoredBatch, tally: Tally, reservation: int) -> int:
+    """How many more rows of a batch could start now."""
+    return max(0, size(batch, tally, reservation) - tally.running)
 
 
 def is_stalled(groups: Iterable[StepGroup]) -> bool:
@@ -62,9 +71,7 @@ def has_room(tx: Transaction, batch: StoredBatch, tally: Tally) -> bool:
 
     Workers and `status` both go by this, so that a batch is said to have stopped only when it has.
     """
-    options = codec.decode(batch.options, BatchOptions)
-    if batch.budget is None or options.rehearsal or tally.started == batch.total:
+    if batch.budget is None:
         return False
-    definition = codec.decode(batches.definition(tx, batch.id) or b"", Definition)
-    reservation = first_reservation(definition, options.economy)
-    return affordable(batch.budget, tally, reservation) > tally.running
+    reservation = first_reservation(batches.definition(tx, batch.id), batch.options.economy)
+    return startable(batch, tally, reservation) > 0

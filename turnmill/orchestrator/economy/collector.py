@@ -9,8 +9,8 @@ from turnmill.ledger import waves
 from turnmill.ledger.waves import Wave
 from turnmill.ledger.work import Commit, Failure, History, StoredStep, Wait
 from turnmill.orchestrator.model_calls import answered, failed, prepare
+from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
-from turnmill.orchestrator.worker import Worker
 from turnmill.providers import MessageBatches, ProviderError, Response
 from turnmill.providers.batches import Outcome
 
@@ -26,8 +26,8 @@ def custom_id(wave: Wave, step: str) -> str:
 
 
 class Collector:
-    def __init__(self, worker: Worker, job: ServedBatch) -> None:
-        self._worker, self._session, self._job = worker, worker.session, job
+    def __init__(self, runtime: Runtime, served: ServedBatch) -> None:
+        self._runtime, self._session, self._served = runtime, runtime.session, served
         self._orphaned_at: dict[str, float] = {}
 
     async def follow(self, api: MessageBatches, wave: Wave) -> None:
@@ -70,25 +70,24 @@ class Collector:
         await self._session.write(waves.close, wave)
 
     async def _bring_home(self, wave: Wave, outcomes: dict[str, Outcome]) -> None:
-        worker, job = self._worker, self._job
+        runtime, served = self._runtime, self._served
         found = await self._session.read(waves.with_histories, outcomes.keys(), wave)
         commits = [await self._settle(wave, *pair, outcomes[pair[0].id]) for pair in found]
-        await asyncio.gather(*(worker.commit(job, commit) for commit in commits))
+        await asyncio.gather(*(runtime.commit(served, commit) for commit in commits))
         # The broker should hold about what the workers can take, however large the wave.
-        queues = [worker.queue(job, "")]
-        while sum(await worker.broker.depths(queues) or ()) > 2 * worker.concurrency:
+        while sum(await runtime.roster.depths(served, [""]) or ()) > 2 * runtime.tasks.concurrency:
             await asyncio.sleep(0.1)
 
     async def _settle(
         self, wave: Wave, step: StoredStep, history: History, outcome: Outcome
     ) -> Commit:
-        binding = self._job.bindings[history.member]
+        binding = self._served.bindings[history.member]
         if isinstance(outcome, ProviderError):
-            return await failed(self._worker, self._job, step, binding, outcome)
+            return await failed(self._runtime.roster, self._served, step, binding, outcome)
         if not isinstance(outcome, Response):
             return Commit(step, Wait("pool", needs=step.reserved))
-        self._job.outages[binding.address].succeeded()
-        if question := await prepare(self._worker, self._job, step.id, history):
-            return answered(step, question, outcome, wave.created_at, economy=True)
+        self._served.outages[binding.address].succeeded()
+        if call := await prepare(self._session, self._served, step.id, history):
+            return answered(step, call, outcome, wave.created_at, economy=True)
         failure = Failure("The agent's code changed while this call was in a wave.", counts=False)
         return Commit(step, Wait("due", 0), lost=step.reserved, failure=failure)

@@ -1,13 +1,13 @@
 """Sending a batch's model calls through Message Batches, in waves.
 
-One worker at a time keeps a batch's waves. Two that overlap do no harm: the ledger lets only one of
+One worker at a time sends a batch's waves. Two that overlap do no harm: the ledger lets only one of
 them begin a wave, and accepts each result once.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate, takewhile
 
@@ -20,8 +20,8 @@ from turnmill.ledger.work import Commit, StoredStep, Wait
 from turnmill.orchestrator.economy.collector import AT_ONCE, Collector, custom_id
 from turnmill.orchestrator.model_calls import prepare
 from turnmill.orchestrator.retries import Outage
+from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
-from turnmill.orchestrator.worker import Worker
 from turnmill.providers import MessageBatches, ProviderError
 
 log = logging.getLogger(__name__)
@@ -34,29 +34,29 @@ _PATIENCE_IF_NEVER_REACHED = 2.0
 
 
 class WaveSender:
-    def __init__(self, worker: Worker, job: ServedBatch) -> None:
-        self._worker, self._session, self._job = worker, worker.session, job
-        self._batch = job.batch.id
-        self._collector = Collector(worker, job)
+    def __init__(self, runtime: Runtime, served: ServedBatch) -> None:
+        self._runtime, self._session, self._served = runtime, runtime.session, served
+        self._batch = served.batch.id
+        self._collector = Collector(runtime, served)
         self._ask_at: dict[str, float] = {}
         self._failing_since: dict[str, float] = {}
         self._pool_size = 0
         self._gathering_since = time.monotonic()
 
-    async def keep(self) -> None:
-        while self._worker.jobs.get(self._batch) is self._job and not self._worker.draining:
+    async def run(self) -> None:
+        while self._runtime.roster.serves(self._served) and not self._runtime.tasks.draining:
             began, rest = time.monotonic(), _QUIET_FOR
             try:
                 await self._round()
             except (ProviderError, DefinitionError) as error:
                 if isinstance(error, DefinitionError) or error.kind in ("account", "row"):
-                    await self._worker.pause(self._job, Pause("provider", str(error)))
+                    await self._runtime.roster.pause(self._served, Pause("provider", str(error)))
                 else:
                     rest = min(error.retry_after or 2.0, Outage.PATIENCE)
             except TurnmillError:
                 return  # The batch was deleted.
             except Exception:
-                log.exception("Keeping the waves of %s failed.", self._job.batch.name)
+                log.exception("Sending the waves of %s failed.", self._served.batch.name)
                 rest = 10.0
             await asyncio.sleep(max(rest, min(5, 5 * (time.monotonic() - began))))
 
@@ -81,7 +81,7 @@ class WaveSender:
             self._gathering_since = time.monotonic()
 
     def _survey(self, tx: Transaction) -> tuple[set[str], list[Wave], int, bool]:
-        everyone, queue = leases.list_workers(tx, self._session.database), self._job.batch.queue
+        everyone, queue = leases.list_workers(tx, self._session.database), self._served.batch.queue
         alive = {w.id for w in everyone if w.alive and w.offer.serves(self._batch, queue)}
         groups = reports.step_groups(tx, self._batch)
         pool_size = sum(group.count for group in groups if group.reason == "pool")
@@ -97,7 +97,7 @@ class WaveSender:
         if not wave:
             return
         api = self._api(account)
-        with self._trying("creation", not (others_open or self._job.tally.model_calls)):
+        with self._trying("creation", not (others_open or self._served.tally.model_calls)):
             try:
                 remote_id = await api.create({custom_id(wave, id): b for id, b in bodies.items()})
             except ProviderError as error:
@@ -116,10 +116,12 @@ class WaveSender:
         if money is None:
             return pool
         fits = sum(1 for _ in takewhile(money.__ge__, accumulate(s.reserved for s in pool)))
-        if not fits and not others_open and (self._job.money_left or 0) <= money:
+        if not fits and not others_open and (self._served.money_left or 0) <= money:
             short = (step for step in pool if step.reserved > money)
             commits = (Commit(step, Wait("budget", needs=step.reserved)) for step in short)
-            await asyncio.gather(*(self._worker.commit(self._job, commit) for commit in commits))
+            await asyncio.gather(
+                *(self._runtime.commit(self._served, commit) for commit in commits)
+            )
         return pool[:fits]
 
     async def _encode(self, pool: list[StoredStep]) -> tuple[str | None, dict[str, bytes]]:
@@ -128,15 +130,15 @@ class WaveSender:
         for start in range(0, len(pool), AT_ONCE):
             some = [step.id for step in pool[start : start + AT_ONCE]]
             for step, history in await self._session.read(waves.with_histories, some):
-                question = await prepare(self._worker, self._job, step.id, history)
-                if question is None or question.worst > step.reserved:
+                call = await prepare(self._session, self._served, step.id, history)
+                if call is None or call.worst > step.reserved:
                     # The code has changed since it joined the pool.
-                    await self._worker.commit(self._job, Commit(step, Wait("due", 0)))
+                    await self._runtime.commit(self._served, Commit(step, Wait("due", 0)))
                     continue
-                own = self._worker.line(question.binding)[0].account
+                own = self._runtime.connections.client(call.binding).account
                 if (account := account or own) == own:
-                    bodies[step.id] = question.request.body
-                    if (size := size + len(question.request.body)) > _MOST_BYTES:
+                    bodies[step.id] = call.request.body
+                    if (size := size + len(call.request.body)) > _MOST_BYTES:
                         return account, bodies
         return account, bodies
 
@@ -147,7 +149,7 @@ class WaveSender:
             yield
         except ProviderError as error:
             if what not in self._failing_since:
-                log.warning("A Message Batch of %s is held up: %s", self._job.batch.name, error)
+                log.warning("A Message Batch of %s is held up: %s", self._served.batch.name, error)
             failing_for = time.monotonic() - self._failing_since.setdefault(what, time.monotonic())
             absent = never_reached and error.unreachable
             patience = _PATIENCE_IF_NEVER_REACHED if absent else Outage.PATIENCE
@@ -157,10 +159,29 @@ class WaveSender:
         self._failing_since.pop(what, None)
 
     def _api(self, account: str) -> MessageBatches:
-        for binding in self._job.bindings.values():
-            if (client := self._worker.line(binding)[0]).account == account:
+        for binding in self._served.bindings.values():
+            if (client := self._runtime.connections.client(binding)).account == account:
                 return MessageBatches(client)
         raise DefinitionError(
             "A Message Batch of this batch was sent with another key or address. "
             "Use that one until it has ended."
         )
+
+
+class WaveSenders:
+    """One sender for each batch in economy mode, started again if it has ended."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def start_for(self, served_batches: Iterable[ServedBatch]) -> None:
+        self._tasks = {id: task for id, task in self._tasks.items() if not task.done()}
+        for served in served_batches:
+            if served.batch.options.economy and served.batch.id not in self._tasks:
+                sender = WaveSender(self._runtime, served)
+                self._tasks[served.batch.id] = asyncio.create_task(sender.run())
+
+    def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()

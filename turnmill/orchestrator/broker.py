@@ -1,0 +1,22 @@
+"""What the orchestrator needs of a message broker, and how its queues are named."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from turnmill.ledger.work import Ring
+
+
+class Broker(Protocol):
+    """A doorbell. Any message may be lost or doubled."""
+
+    def ring(self, queue: str, batch: str, rings: Sequence[Ring]) -> None: ...
+
+    async def depths(self, queues: Sequence[str]) -> list[int] | None:
+        """How many messages wait in each queue, or None if the broker is away."""
+
+    def notice_room(self) -> None:
+        """The worker may now have room for more messages."""
+
+
+def queue_name(ledger: str, queue: str, tool_queue: str = "") -> str:
+    return f"turnmill.{ledger}.{queue}.{tool_queue}".removesuffix(".")

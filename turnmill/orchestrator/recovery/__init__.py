@@ -1,0 +1,1 @@
+"""Getting work moving again after a worker has died or a message was lost."""

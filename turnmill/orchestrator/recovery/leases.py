@@ -1,0 +1,82 @@
+"""Holding this worker's lease, and recovering the steps of workers that have lost theirs."""
+
+import logging
+import time
+
+from turnmill.ledger import leases, schedule
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.leases import Lease, Offer, WorkerInfo
+from turnmill.ledger.session import Session
+from turnmill.ledger.transaction import Transaction
+from turnmill.orchestrator.tasks import LiveTasks
+
+log = logging.getLogger(__name__)
+
+_AUDIT_INTERVAL = 30.0
+
+
+class Membership:
+    """This worker's place in the fleet. `process` is the name that its heartbeat knows it by."""
+
+    def __init__(
+        self, session: Session, tasks: LiveTasks, offer: Offer, name: str, process: str
+    ) -> None:
+        self.peers: list[WorkerInfo] = []
+        self._session, self._tasks = session, tasks
+        self._offer, self._name, self._process = offer, name, process
+        self._lease: Lease | None = None
+        self._audit_at = time.monotonic() + _AUDIT_INTERVAL
+
+    async def join(self) -> None:
+        self.release()
+        lease = self._lease = Lease(self._session.database)
+        await self._session.write(lease.begin, self._process, self._name, self._offer)
+        self._session.lease = lease.id
+
+    async def leave(self) -> None:
+        await self._session.flush()
+        await self._session.write(_expire, self._session.lease, self._offer, False)
+
+    def release(self) -> None:
+        if self._lease:
+            self._lease.release()
+
+    def capacity_for(self, batch: StoredBatch) -> int:
+        """How many steps the workers that serve a batch can hold between them."""
+        offers = (peer.offer for peer in self.peers if peer.alive)
+        return sum(offer.concurrency for offer in offers if offer.serves(batch.id, batch.queue))
+
+    def audit_soon(self) -> None:
+        """A task has died. The audit finds its step, and recovers it as after a crash."""
+        self._audit_at = 0
+
+    async def recover(self) -> bool:
+        """Deal with what `peers` shows. True if steps may have become due."""
+        session, now = self._session, time.monotonic()
+        if not any(peer.id == session.lease for peer in self.peers):
+            log.warning("This worker was taken for dead, and joins again.")
+            await self.join()
+            session.connected_since = now
+            return False
+        # After an outage every lease looks expired, until its worker has had time to renew it.
+        settled = now - session.connected_since > leases.LEASE
+        others = (peer for peer in self.peers if peer.id != session.lease)
+        dead = [peer for peer in others if peer.known_dead or (settled and not peer.alive)]
+        for peer in dead:
+            if await session.write(_expire, peer.id, peer.offer, not peer.known_dead):
+                log.info("Recovered the steps of worker %s.", peer.name)
+        orphans: list[str] = []
+        if now >= self._audit_at:
+            self._audit_at = now + _AUDIT_INTERVAL
+            orphans = await session.write(leases.recover, session.lease, self._tasks)
+        return bool(dead or orphans)
+
+
+def _expire(tx: Transaction, lease: str, offer: Offer, only_if_expired: bool) -> bool:
+    if not leases.expire_lease(tx, lease, only_if_expired=only_if_expired):
+        return False
+    # It may have taken messages for steps that it had not yet claimed.
+    for batch, _ in schedule.active(tx, {queue.partition(".")[0] for queue in offer.agents}):
+        if batch.queue in offer.agents and offer.includes(batch.id):
+            schedule.ring_soon(tx, batch.id)
+    return True

@@ -1,0 +1,78 @@
+"""Ringing for the steps whose wait is over, and again for those whose message may be lost."""
+
+import time
+from collections import defaultdict
+
+from turnmill.ledger import schedule
+from turnmill.ledger.change import RING_AGAIN_AFTER
+from turnmill.ledger.session import Session
+from turnmill.ledger.work import Ring
+from turnmill.orchestrator.recovery.leases import Membership
+from turnmill.orchestrator.roster import Roster
+from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.tasks import LiveTasks
+
+_SCAN_INTERVAL = 0.5
+_LONGEST_INTERVAL = 5.0
+
+
+class Redelivery:
+    def __init__(
+        self, session: Session, tasks: LiveTasks, roster: Roster, membership: Membership
+    ) -> None:
+        self._session, self._tasks = session, tasks
+        self._roster, self._membership = roster, membership
+        self._scan_at = 0.0
+
+    def scan_soon(self) -> None:
+        self._scan_at = 0
+
+    async def defer(self) -> None:
+        """Tell the ledger that the messages of parked tasks have arrived."""
+        now, seconds = time.monotonic(), {}
+        for id, parked in self._tasks.parked.items():
+            if now > max(parked.since + 1, parked.deferred_until):
+                patience = 2 * (now - parked.since) + RING_AGAIN_AFTER
+                parked.deferred_until, seconds[id] = now + patience, patience + RING_AGAIN_AFTER
+        if seconds:
+            await self._session.write(schedule.defer_redelivery, seconds)
+
+    async def ring_due(self) -> None:
+        now = time.monotonic()
+        if now < self._scan_at:
+            return
+        # The fleet as a whole scans about as often as one worker would.
+        interval = _SCAN_INTERVAL * (len(self._membership.peers) - 0.5)
+        self._scan_at = now + min(_LONGEST_INTERVAL, interval)
+        by_queue = defaultdict(list)
+        for served in self._roster:
+            by_queue[served.batch.queue].append(served)
+        for sharing in by_queue.values():
+            await self._ring_queue(sharing)
+
+    async def _ring_queue(self, sharing: list[ServedBatch]) -> None:
+        first, batch_ids = sharing[0], [served.batch.id for served in sharing]
+        queues = sorted({"", *(tool.queue or "" for tool in first.tools.values())})
+        depths = await self._roster.depths(first, queues)
+        if depths is None:
+            return
+        waiting, most = dict(zip(queues, depths, strict=True)), self._tasks.concurrency
+        capacity = self._membership.capacity_for(first.batch)
+        roomy = [queue for queue in queues if waiting[queue] <= 2 * capacity]
+        idle = [queue for queue in queues if not waiting[queue]]
+        if await self._ring_some(batch_ids, roomy, idle, most) >= most:
+            self.scan_soon()
+        if full := [queue for queue in queues if queue not in roomy]:
+            # Such a queue may stay long for the whole batch, so due steps trickle into it.
+            await self._ring_some(batch_ids, full, [], most // 10 + 1)
+
+    async def _ring_some(
+        self, batch_ids: list[int], tool_queues: list[str], idle: list[str], most: int
+    ) -> int:
+        # Gathered over all tries: after a lost reply, the next try finds these no longer due.
+        rings: list[Ring] = []
+        await self._session.write(
+            lambda tx: rings.extend(schedule.take_due(tx, batch_ids, tool_queues, idle, most))
+        )
+        self._roster.ring(rings)
+        return len(rings)

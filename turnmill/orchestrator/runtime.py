@@ -1,0 +1,61 @@
+"""The parts of a worker that steps use, and a step's two ends: its claim and its commit."""
+
+from turnmill.ledger import ids
+from turnmill.ledger.batches import Pause
+from turnmill.ledger.session import Session
+from turnmill.ledger.work import Commit, End, Take, Turn, Wait, Work
+from turnmill.orchestrator.alarm import Alarm
+from turnmill.orchestrator.budget.local import LocalBudgets
+from turnmill.orchestrator.connections import Connections
+from turnmill.orchestrator.observer import Observer
+from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.roster import Roster
+from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.steps.tool_gate import ToolGates
+from turnmill.orchestrator.tasks import LiveTasks
+
+
+class Runtime:
+    def __init__(
+        self, session: Session, tasks: LiveTasks, roster: Roster, alarm: Alarm, observer: Observer
+    ) -> None:
+        self.session, self.tasks, self.roster, self.observer = session, tasks, roster, observer
+        self.budgets = LocalBudgets(session)
+        self.connections = Connections(session, tasks.concurrency)
+        self.tool_gates = ToolGates(session, tasks)
+        self._alarm = alarm
+        self._rows_ended = 0
+
+    async def claim(self, take: Take) -> Work | None:
+        return None if self.tasks.draining else await self.session.take(take)
+
+    async def commit(
+        self, served: ServedBatch, commit: Commit, replay: Replay | None = None
+    ) -> bool:
+        """Whether the ledger accepted it. A `replay` that led to it is kept for the next step."""
+        if not await self.session.commit(commit):
+            return False
+        self.observer.committed(served.batch.name, commit)
+        then, run = commit.then, ids.run_of(commit.step.id)
+        if isinstance(then, Turn) and replay:
+            served.replays.keep(run, replay)
+        elif isinstance(then, Wait) and then.delay is not None:
+            self._alarm.step_due_in(then.delay)
+        elif isinstance(then, End) and not ids.run_of(run):
+            await self._row_ended(served, then)
+        return True
+
+    async def _row_ended(self, served: ServedBatch, end: End) -> None:
+        # New rows are admitted a tenth of the window at a time.
+        self._rows_ended += 1
+        if self._rows_ended * 10 >= min(self.tasks.concurrency, served.tally.running):
+            self._rows_ended = 0
+            self._alarm.wake()
+        if end.error_kind is None:
+            served.breaker.succeeded("rows")
+        # Rows fail sooner than they succeed, so a batch may well begin with a run of failures.
+        elif end.error_kind != "invalid_input" and (
+            streak := served.breaker.failed("rows", end.error_kind, len(self.tasks))
+        ):
+            message = f"{streak} rows in a row failed as {end.error_kind}. The last: {end.error}"
+            await self.roster.pause(served, Pause("failures", message))

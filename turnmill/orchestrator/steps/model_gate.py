@@ -1,0 +1,92 @@
+"""What a model call holds while it is out: money, a permit from the limiter, and a slot."""
+
+import time
+
+from turnmill.orchestrator.budget.local import LocalBudget
+from turnmill.orchestrator.model_calls import PreparedCall
+from turnmill.orchestrator.quota.limiter import Limiter
+from turnmill.orchestrator.quota.schedule import Need
+from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.tasks import LiveTasks
+from turnmill.providers import Reply
+
+_PERMIT_LASTS = 1.0
+
+
+class Unaffordable(Exception):
+    """What is left of the budget does not cover the call's worst case."""
+
+
+class ModelGate:
+    """Entering waits for all three. Leaving gives them back, but for the money that is `spent`."""
+
+    def __init__(
+        self,
+        tasks: LiveTasks,
+        budget: LocalBudget,
+        limiter: Limiter,
+        served: ServedBatch,
+        step: str,
+        call: PreparedCall,
+    ) -> None:
+        self.spent = 0
+        self.lease, self.limiter, self.need = budget.lease, limiter, _need(served, call)
+        self._tasks, self._budget, self._batch = tasks, budget, served.batch
+        self._step, self._worst, self._turn = step, call.worst, call.replay.turn
+        self._has_permit = self._has_slot = False
+
+    async def __aenter__(self) -> "ModelGate":
+        if not self._budget.try_reserve(self._worst):
+            with self._tasks.parking(self._step):
+                if not await self._budget.reserve(self._worst, self._turn):
+                    raise Unaffordable
+        try:
+            while not await self._take_permit_and_slot():
+                # Calls that have all waited for slots must not then all start at once. The slot
+                # is given up too, or those that hold the permits could never get one.
+                self._release()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._release()
+        self._budget.settle(self._worst, self.spent)
+
+    def return_permit(self) -> None:
+        """The call has ended, so another need not wait for its commit."""
+        if self._has_permit:
+            self._has_permit = False
+            self.limiter.release(self.need)
+
+    async def _take_permit_and_slot(self) -> bool:
+        """False if the permit went stale in the wait for the slot."""
+        batch = self._batch
+        if not self.limiter.try_acquire(self.need, batch.id):
+            with self._tasks.parking(self._step):
+                await self.limiter.acquire(self.need, batch.id, batch.priority, self._turn)
+        self._has_permit, permitted_at = True, time.monotonic()
+        await self._tasks.slot().take()
+        self._has_slot = True
+        return time.monotonic() - permitted_at <= _PERMIT_LASTS
+
+    def _release(self) -> None:
+        self.return_permit()
+        if self._has_slot:
+            self._has_slot = False
+            self._tasks.slot().give()
+
+
+def _need(served: ServedBatch, call: PreparedCall) -> Need:
+    """Tokens that are read from the cache do not count against the limit on input."""
+    request, binding = call.request, call.binding
+    cached = binding.prefix_tokens
+    for message in reversed(call.ask.messages):
+        if isinstance(message, Reply):
+            if usage := message.usage:
+                cached = usage.cache_read_tokens + usage.cache_write_tokens
+            break
+    fresh = max(request.input_estimate - cached, request.input_estimate // 100)
+    tokens = request.input_estimate + request.max_tokens
+    return Need(fresh, tokens, binding.prefix, served.batch.options.ceilings)

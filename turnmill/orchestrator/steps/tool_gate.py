@@ -1,0 +1,78 @@
+"""Claiming a tool call within its tool's limits, in this process and across the fleet."""
+
+import asyncio
+
+from turnmill.ledger import claims
+from turnmill.ledger.session import Session
+from turnmill.ledger.work import StoredStep, Take, Work
+from turnmill.orchestrator.slots import Share, Slots
+from turnmill.orchestrator.tasks import LiveTasks
+from turnmill.tools import Tool
+
+
+def has_fleet_limits(tool: Tool) -> bool:
+    return bool(tool.fleet_concurrency or tool.per_minute)
+
+
+class ToolGate:
+    def __init__(self, session: Session, tasks: LiveTasks, tool: Tool) -> None:
+        self._session, self._tasks, self._tool = session, tasks, tool
+        self._own = Slots(tool.concurrency)
+        # One task at a time asks the ledger about the fleet's limits.
+        self._asking = asyncio.Lock()
+
+    async def enter(self, step: str) -> None:
+        """Wait until this process may make another call to the tool."""
+        if not self._own.try_take():
+            with self._tasks.parking(step):
+                await self._own.take()
+
+    def leave(self) -> None:
+        self._own.give()
+
+    async def claim(self, take: Take, seen: StoredStep | None, slot: Share) -> Work | None:
+        """Whoever is given work has the `slot` too, and must give it back.
+
+        A tool with fleet-wide limits needs the step as it was `seen` before.
+        """
+        if not (seen and has_fleet_limits(self._tool)):
+            found = await self._try(take, None, slot)
+            return None if isinstance(found, float) else found
+        with self._tasks.parking(take.id):
+            await self._asking.acquire()
+        try:
+            while isinstance(found := await self._try(take, seen, slot), float):
+                with self._tasks.parking(take.id):
+                    await asyncio.sleep(found)
+            return found
+        finally:
+            self._asking.release()
+
+    async def _try(self, take: Take, seen: StoredStep | None, slot: Share) -> Work | float | None:
+        """A number is the seconds to wait for the fleet's limits."""
+        session, tool = self._session, self._tool
+        found: Work | float | None = None
+        await slot.take()
+        try:
+            if self._tasks.draining:
+                return None
+            if seen is None:
+                found = await session.take(take)
+            else:
+                limits = tool.name, tool.fleet_concurrency, tool.per_minute
+                found = await session.write(claims.claim_through_gate, session.lease, seen, *limits)
+            return found
+        finally:
+            if not isinstance(found, Work):
+                slot.give()
+
+
+class ToolGates:
+    def __init__(self, session: Session, tasks: LiveTasks) -> None:
+        self._session, self._tasks = session, tasks
+        self._gates: dict[Tool, ToolGate] = {}
+
+    def of(self, tool: Tool) -> ToolGate:
+        if tool not in self._gates:
+            self._gates[tool] = ToolGate(self._session, self._tasks, tool)
+        return self._gates[tool]
