@@ -12,7 +12,7 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.errors import InputError
-from turnmill.ledger import batches, holds, ids
+from turnmill.ledger import batches, holds, ids, pages
 from turnmill.ledger.database import Database
 from turnmill.ledger.holds import Decision, Held, Lapsed
 from turnmill.ledger.holds import Verdict as Verdict
@@ -82,6 +82,10 @@ def held_calls(
 ) -> list[HeldCall]:
     """Oldest first."""
     return [*map(_call, database.read(holds.held, batch, limit))]
+
+
+def count(database: Database) -> int:
+    return database.read(pages.held_count)
 
 
 def _call(held: Held) -> HeldCall:

@@ -74,16 +74,15 @@ class AsyncBatch(Generic[OutputT]):
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until the batch has ended, or cannot go on without a person."""
-        async with asyncio.timeout(timeout):
-            async for status in self.watch():
-                latest = status
+        async for status in self.watch(timeout):
+            latest = status
         return latest
 
     async def result(self, row: int) -> Result[OutputT]:
         return await asyncio.to_thread(self.blocking.result, row)
 
-    def watch(self) -> AsyncIterator[BatchStatus]:
-        return _each(self.blocking.watch())
+    def watch(self, timeout: float | None = None) -> AsyncIterator[BatchStatus]:
+        return _each(self.blocking.watch(timeout))
 
     def results(self, status: Status | None = None) -> AsyncIterator[Result[OutputT]]:
         return _each(self.blocking.results(status), 500)

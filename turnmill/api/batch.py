@@ -1,8 +1,9 @@
 """The handle on a batch: follow it, collect it, control it."""
 
 import logging
+import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 
 from turnmill.agents.member import AnyAgent, OutputT
@@ -61,19 +62,25 @@ class Batch(Products[OutputT]):
         with self._database.reading() as tx:
             return Progress(tx, self._database, self.id).status()
 
-    def wait(self, timeout: float | None = None) -> BatchStatus:
-        """Wait until the batch has ended, or cannot go on without a person."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        for status in self.watch():
-            if status.settled:
-                return status
-            if deadline is not None and time.monotonic() >= deadline:
-                break
-        raise TimeoutError(f"Batch {self.name} is still running after {timeout} s.")
+    def wait(
+        self,
+        timeout: float | None = None,
+        *,
+        meanwhile: Callable[[BatchStatus], object] = lambda status: None,
+    ) -> BatchStatus:
+        """Wait until the batch has ended, or cannot go on without a person.
 
-    def watch(self) -> Iterator[BatchStatus]:
+        `meanwhile` is given the status a few times a second until then.
+        """
+        for status in self.watch(timeout):
+            if not status.settled:
+                meanwhile(status)
+        return status
+
+    def watch(self, timeout: float | None = None) -> Iterator[BatchStatus]:
         """The status a few times a second, until it is settled. Short outages are sat out."""
         pause, heard_at = 0.01, time.monotonic()
+        deadline = math.inf if timeout is None else heard_at + timeout
         while True:
             asked_at, rest = time.monotonic(), 0.0
             try:
@@ -90,10 +97,12 @@ class Batch(Products[OutputT]):
                 yield status
                 # With very many steps waiting, looking is costly and must not crowd out the work.
                 rest = min(10 * (heard_at - asked_at), _LONGEST_REST)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Batch {self.name} is still running after {timeout} s.")
             if self._background and rest:
-                self._background.wait(max(rest, _LOOK_EVERY))
+                self._background.wait(min(max(rest, _LOOK_EVERY), left))
             else:
-                time.sleep(max(rest, pause))
+                time.sleep(min(max(rest, pause), left))
                 pause = min(1.3 * pause, 4 * _LOOK_EVERY)
 
     def as_completed(self) -> Iterator[Result[OutputT]]:

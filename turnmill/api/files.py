@@ -5,6 +5,7 @@ from typing import Any
 from turnmill.api.batch import Batch
 from turnmill.ledger import ids, workspaces
 from turnmill.tools import PRIVATE
+from turnmill.tools.toolbox.images import as_image as as_image
 
 
 def sizes(batch: Batch[Any], row: int) -> dict[str, int]:

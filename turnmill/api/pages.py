@@ -6,7 +6,7 @@ from itertools import accumulate
 from msgspec import Struct
 
 from turnmill.api.status import Progress, State
-from turnmill.ledger import batches, pages, reports, tallies
+from turnmill.ledger import batches, evaluations, pages, reports, tallies
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.money import usd
@@ -66,6 +66,11 @@ def _summary(progress: Progress) -> BatchSummary:
     counts = batch.total, tally.succeeded, tally.failed, progress.held
     cost = None if tally.unpriced else usd(tally.cost)
     return BatchSummary(batch.name, batch.agent, progress.state, *counts, cost, batch.created_at)
+
+
+def evaluated(database: Database) -> list[batches.StoredBatch]:
+    """The batches that have an evaluation's report, newest first."""
+    return database.read(evaluations.listed)
 
 
 def row_page(

@@ -39,6 +39,7 @@ def estimate(
     """Predict cost and duration from a random pilot, whose work the real run keeps."""
     from turnmill.api.estimates import pilot_and_predict
     from turnmill.cli.terminal import plain, report, report_json, say
+    from turnmill.durations import roughly
     from turnmill.money import money
 
     options = options_in(context)
@@ -55,7 +56,7 @@ def estimate(
         spent = money(found.pilot_cost_usd)
         lines.append(f"Cost      about {likely} ({low} to {high}), with {spent} already spent")
         budget_hint = f" --budget {math.ceil(1.1 * cost.high + 1)}"
-    low, likely, high = map(_duration, (time.low, time.likely, time.high))
+    low, likely, high = map(roughly, (time.low, time.likely, time.high))
     lines.append(f"Duration  about {likely} ({low} to {high}), set by {found.limited_by}")
     report(plain("\n".join([*lines, *found.notes])))
     same = [f"--{k}={v}" for k, v in options.items() if v and k in _NAME_THE_ROWS]
@@ -65,9 +66,3 @@ def estimate(
 def _absent_workers(batch: "Batch[Any]") -> list[str]:
     waits = batch.deployment.broker_url and not batch.status().workers
     return ["It waits for a worker, and none is running."] if waits else []
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

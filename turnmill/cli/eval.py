@@ -14,7 +14,7 @@ from turnmill.cli import arguments as a
 from turnmill.errors import InputError
 
 if TYPE_CHECKING:
-    from turnmill.agents.member import AnyAgent
+    from turnmill.api.reexports import AnyAgent
     from turnmill.evaluation import Report
 
 commands = typer.Typer()
@@ -153,7 +153,7 @@ def check(
 
 
 def _load(reference: str) -> "AnyAgent[Any]":
-    from turnmill.agents.importer import load_agent
+    from turnmill.api.reexports import load_agent
 
     with redirect_stdout(sys.stderr):
         return load_agent(reference)
@@ -161,7 +161,7 @@ def _load(reference: str) -> "AnyAgent[Any]":
 
 def _functions(source: str | None) -> dict[str, Any]:
     """Those that the file itself defines, unless their names start with an underscore."""
-    from turnmill.agents.importer import load_module
+    from turnmill.api.reexports import load_module
 
     if source is None:
         return {}

@@ -15,6 +15,7 @@ from turnmill.api.batch import Batch
 from turnmill.api.status import BatchStatus
 from turnmill.cli import views
 from turnmill.cli.terminal import err, say
+from turnmill.durations import duration
 
 _PACE_WINDOW = 30.0
 _FIRST_LINE_AFTER = 2.0
@@ -41,7 +42,7 @@ class Pace:
             return ""
         rate = rows / seconds
         speed = f"{rate:,.1f} rows/s" if rate >= 1 else f"{60 * rate:.1f} rows/min"
-        return f"{speed}, {views.duration(math.ceil((total - ended) / rate))} left"
+        return f"{speed}, {duration(math.ceil((total - ended) / rate))} left"
 
 
 def show_progress(batch: Batch[Any]) -> BatchStatus:
@@ -49,12 +50,13 @@ def show_progress(batch: Batch[Any]) -> BatchStatus:
     pace = Pace()
     # Whatever tools print, standard output stays free for the report.
     with redirect_stdout(sys.stderr), _view() if err.is_interactive else _lines() as draw:
-        for status in batch.watch():
-            if not status.settled:
-                if batch.works_here and not status.workers:
-                    status.reasons = []  # This process's own worker is still starting.
-                draw(status, pace.note(time.monotonic(), status.ended_rows, status.total))
-    return status
+
+        def show(status: BatchStatus) -> None:
+            if batch.works_here and not status.workers:
+                status.reasons = []  # This process's own worker is still starting.
+            draw(status, pace.note(time.monotonic(), status.ended_rows, status.total))
+
+        return batch.wait(meanwhile=show)
 
 
 @contextmanager

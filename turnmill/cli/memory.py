@@ -112,8 +112,8 @@ def _require(store: "MemoryStore", namespace: str) -> None:
 def _store(
     embedder: str | None = None, base_url: str | None = None, api_key_env: str | None = None
 ) -> "MemoryStore":
+    from turnmill import Model
     from turnmill.memory import MemoryStore
-    from turnmill.providers import Model
 
     if not base_url and not api_key_env:
         return MemoryStore(embedder) if embedder else MemoryStore()

@@ -15,6 +15,7 @@ from turnmill.api.status import BatchStatus
 from turnmill.cli import live, views
 from turnmill.cli.advice import next_command, repeated, say_next
 from turnmill.cli.terminal import counted, err, report_json, say
+from turnmill.durations import duration
 from turnmill.errors import InputError
 
 INTERRUPTED = 130
@@ -33,7 +34,7 @@ def see_through(batch: Batch[Any], out: Path | None, as_json: bool) -> BatchStat
     """Show progress until the batch is settled, then its summary, and write its results."""
     began = time.monotonic()
     status = watch(batch)
-    took = f"after {views.duration(round(time.monotonic() - began, 1))}"
+    took = f"after {duration(round(time.monotonic() - began, 1))}"
     err.print(views.summary(status, took), crop=False)
     if out:
         try:

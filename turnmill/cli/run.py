@@ -80,11 +80,10 @@ def options_in(context: typer.Context) -> "RunOptions":
 def enter(
     reference: str, input: Path, options: "RunOptions", out: Path | None, *, rehearsal: bool = False
 ) -> "Batch[Any]":
-    from turnmill.agents.importer import load_agent
     from turnmill.api import entry
     from turnmill.api.deployment import Deployment
+    from turnmill.api.reexports import check_capacity, load_agent
     from turnmill.cli.terminal import ask, say
-    from turnmill.rows import check_capacity
 
     deployment, yes = Deployment.from_environment(), options.get("yes", False)
     # Only the batch's name may reach standard output, whatever the agent's file prints.
@@ -111,8 +110,8 @@ def enter(
 
 
 def check_out(deployment: "Deployment", out: Path, input: Path | None, yes: bool) -> None:
+    from turnmill.api.reexports import check_destination
     from turnmill.cli.terminal import ask
-    from turnmill.rows import check_destination
 
     check_destination(out, input)
     if out.exists() and out.stat().st_size and not deployment.has_written(out):

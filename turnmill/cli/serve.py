@@ -18,9 +18,9 @@ def serve(
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to bind.")] = "127.0.0.1",
 ) -> None:
     """Serve the console, the HTTP API and /metrics. The token is TURNMILL_TOKEN, or a new one."""
-    from turnmill.agents.importer import load_agent
     from turnmill.api.deployment import Deployment
     from turnmill.api.host import Host
+    from turnmill.api.reexports import load_agent
     from turnmill.cli.terminal import say
     from turnmill.monitoring.logs import start_logging
     from turnmill.server.access import Access

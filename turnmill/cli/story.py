@@ -7,10 +7,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from turnmill import codec
-from turnmill.agents.prompts import as_text
+from turnmill.api.reexports import as_text
 from turnmill.api.transcripts import Event, Transcript, TranscriptStep, walk
 from turnmill.cli.terminal import Entry, counted, plain
-from turnmill.cli.views import COLOURS, duration
+from turnmill.cli.views import COLOURS
+from turnmill.durations import duration
 from turnmill.money import money
 
 _CLIPPED_CHARS = 2000
@@ -150,11 +151,7 @@ def _says(step: TranscriptStep, answer: str) -> bool:
 
 def _facts(step: TranscriptStep) -> list[str]:
     facts = [] if step.status in _ORDINARY else [step.status]
-    return facts if step.seconds is None else [*facts, _time(step.seconds)]
-
-
-def _time(seconds: float) -> str:
-    return f"{1000 * seconds:.1f} ms" if seconds < 0.1 else duration(seconds)
+    return facts if step.seconds is None else [*facts, duration(step.seconds)]
 
 
 def _cost(usd: float | None) -> str:

@@ -25,15 +25,6 @@ _WIDEST_BAR = 110
 _ERROR_CHARS = 200
 
 
-def duration(seconds: float) -> str:
-    minutes, whole = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    if minutes:
-        return f"{minutes} min {whole} s"
-    return f"{whole} s" if seconds >= 10 else f"{round(seconds, 2):g} s"
-
-
 def line(status: BatchStatus) -> str:
     return f"{status.name}: {_rows(status).plain}; cost {_spent(status)}"
 

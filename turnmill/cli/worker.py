@@ -35,21 +35,14 @@ def worker(
     verbose: Annotated[bool, Option("--verbose", help="Log every step.")] = False,
 ) -> None:
     """Work on these agents' batches until stopped."""
-    from turnmill.agents.importer import load_agent
     from turnmill.api.deployment import Deployment
-    from turnmill.api.entry import require_keys
+    from turnmill.api.fleet import WorkerOptions, check_ready, supervise
     from turnmill.monitoring.exporter import Exporter
     from turnmill.monitoring.logs import start_logging
     from turnmill.monitoring.observers import prepare
-    from turnmill.workers.brokers import check_broker
-    from turnmill.workers.fleet import WorkerOptions
-    from turnmill.workers.parent import supervise
 
     deployment = Deployment.from_environment()
-    if deployment.broker_url:
-        check_broker(deployment.broker_url)
-    for reference in agents:
-        require_keys(load_agent(reference))
+    check_ready(deployment, agents)
     options = WorkerOptions(
         agents, deployment.database_url, deployment.broker_url, concurrency, queue or [], grace
     )

@@ -18,7 +18,6 @@ from turnmill.server.parameters import (
     TheRow,
 )
 from turnmill.server.render import compact, link, page, redirect
-from turnmill.tools.toolbox.images import as_image
 
 _PREVIEW_BYTES = 200_000
 
@@ -81,7 +80,7 @@ def file_page(request: Request, batch: TheBatch, row: TheRow, path: str) -> Resp
         row=row,
         path=path,
         size=len(data),
-        image=as_image(data),
+        image=files.as_image(data),
         text=None if b"\0" in start else start.decode(errors="replace"),
         cut=len(start) < len(data),
     )

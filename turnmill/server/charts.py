@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from turnmill.server.render import duration
+from turnmill.durations import duration
 
 _ROUND = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
 

@@ -15,7 +15,7 @@ from fastapi.responses import StreamingResponse
 from turnmill import codec
 from turnmill.api import files, ratings
 from turnmill.api.batch import Batch
-from turnmill.rows import Status
+from turnmill.api.reexports import Status
 from turnmill.server.openapi import api_router
 from turnmill.server.parameters import TheBatch, TheRow
 

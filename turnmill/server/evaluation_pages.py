@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
+from turnmill.api import pages
 from turnmill.api.batch import Batch
 from turnmill.api.entry import find
 from turnmill.api.transcripts import Transcript
 from turnmill.errors import InputError
 from turnmill.evaluation import Report, compare, find_report
 from turnmill.evaluation.reports import CaseResult, Trial
-from turnmill.ledger import evaluations
 from turnmill.server.parameters import BatchName, Cursor, TheBatch, TheHost
 from turnmill.server.render import page
 
@@ -25,9 +25,7 @@ router = APIRouter()
 
 @router.get("/evaluations")
 def evaluations_page(request: Request, host: TheHost, before: Cursor = None) -> Response:
-    listed = [
-        b for b in host.deployment.database.read(evaluations.listed) if not before or b.id < before
-    ]
+    listed = [b for b in pages.evaluated(host.deployment.database) if not before or b.id < before]
     shown = listed[:_REPORTS_A_PAGE]
     return page(
         request,
@@ -47,7 +45,7 @@ def evaluation_page(
     """Unless told otherwise, it compares with the agent's evaluation before this one."""
     report, listed = (
         find_report(batch.name, batch.deployment),
-        batch.deployment.database.read(evaluations.listed),
+        pages.evaluated(batch.deployment.database),
     )
     agent = next(each.agent for each in listed if each.id == batch.id)
     earlier = [each.name for each in listed if each.agent == agent and each.id < batch.id]

@@ -10,11 +10,10 @@ from turnmill.api import approvals, files, pages, ratings
 from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
 from turnmill.api.entry import RunOptions
 from turnmill.api.pages import BatchPage, Timeline
+from turnmill.api.reexports import Result, Retried
 from turnmill.api.status import BatchStatus
 from turnmill.api.transcripts import Transcript
 from turnmill.evaluation import Report, find_report
-from turnmill.ledger.retries import Retried
-from turnmill.rows import Result
 from turnmill.server.openapi import api_router, as_json, documented, route
 from turnmill.server.parameters import (
     BatchName,

@@ -10,9 +10,8 @@ from turnmill.api import pages, results
 from turnmill.api.batch import Batch
 from turnmill.api.entry import find
 from turnmill.api.host import Host
+from turnmill.api.reexports import MAX_ROWS, Result, Status
 from turnmill.errors import InputError
-from turnmill.ledger import batches
-from turnmill.rows import Result, Status
 
 _NAME = r"^[\w.~-]+$"
 
@@ -28,7 +27,7 @@ async def _person(request: Request) -> str:
 
 TheHost = Annotated[Host, Depends(_host)]
 Person = Annotated[str, Depends(_person)]
-Cursor = Annotated[int | None, Query(ge=0, le=batches.MAX_ROWS)]
+Cursor = Annotated[int | None, Query(ge=0, le=MAX_ROWS)]
 BatchName = Annotated[str | None, Query(pattern=_NAME, description="A batch's name.")]
 
 
@@ -56,7 +55,7 @@ TheRow = Annotated[int, Depends(_row)]
 class RowFilter:
     status: Status | None = None
     kind: Annotated[str | None, Query(description="Only rows that failed with this error.")] = None
-    after: Annotated[int, Query(ge=0, le=batches.MAX_ROWS, description="A page's `next`.")] = 0
+    after: Annotated[int, Query(ge=0, le=MAX_ROWS, description="A page's `next`.")] = 0
     limit: Annotated[int, Query(ge=1, le=200)] = 50
 
     def apply(self, batch: Batch[Any]) -> tuple[Iterator[Result[Any]], int | None]:

@@ -14,19 +14,13 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from turnmill import codec
-from turnmill.ledger import pages
+from turnmill.api import approvals
+from turnmill.durations import duration, roughly
 from turnmill.media import Media
 from turnmill.money import money
 
 # What is invisible, cannot be encoded, or could reorder the call that a person is approving.
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= size:
-            return f"{seconds / size:.{int(seconds < 10 * size)}f} {unit}".replace(".0 ", " ")
-    return f"{max(0, seconds) * 1000:.0f} ms"
 
 
 def compact(number: float) -> str:
@@ -38,7 +32,7 @@ def compact(number: float) -> str:
 
 def _ago(moment: float) -> str:
     seconds = time.time() - moment
-    return "just now" if seconds < 60 else f"{duration(seconds)} ago"
+    return "just now" if seconds < 60 else f"{roughly(seconds)} ago"
 
 
 def _pretty(value: object) -> str:
@@ -93,7 +87,7 @@ def page(request: Request, template: str, code: int = 200, **values: object) -> 
         person=session.get("person"),
         csrf=session.get("csrf") or session.setdefault("csrf", secrets.token_urlsafe()),
         notice=session.pop("notice") if "notice" in session else None,
-        held=request.app.state.host.deployment.database.read(pages.held_count) if informed else 0,
+        held=approvals.count(request.app.state.host.deployment.database) if informed else 0,
         **values,
     )
     return HTMLResponse(_HIDDEN.sub(lambda found: ascii(found[0])[1:-1], html), code)

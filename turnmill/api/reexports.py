@@ -1,0 +1,12 @@
+"""What the terminal and the server need from the layers below, and use as it is."""
+
+from turnmill.agents.importer import load_agent as load_agent
+from turnmill.agents.importer import load_module as load_module
+from turnmill.agents.member import AnyAgent as AnyAgent
+from turnmill.agents.prompts import as_text as as_text
+from turnmill.ledger.batches import MAX_ROWS as MAX_ROWS
+from turnmill.ledger.retries import Retried as Retried
+from turnmill.rows import Result as Result
+from turnmill.rows import Status as Status
+from turnmill.rows import check_capacity as check_capacity
+from turnmill.rows import check_destination as check_destination
