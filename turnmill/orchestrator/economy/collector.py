@@ -8,7 +8,8 @@ from contextlib import aclosing
 from turnmill.ledger import waves
 from turnmill.ledger.waves import Wave
 from turnmill.ledger.work import Commit, Failure, History, StoredStep, Wait
-from turnmill.orchestrator.model_calls import answered, failed, prepare
+from turnmill.orchestrator.model_calls import answered, prepare
+from turnmill.orchestrator.model_failures import failed
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import MessageBatches, ProviderError, Response

@@ -7,7 +7,8 @@ from turnmill.ledger import ids
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.work import Commit, End, StoredStep, Take, Wait
 from turnmill.orchestrator import retries
-from turnmill.orchestrator.model_calls import PreparedCall, answered, failed, prepare
+from turnmill.orchestrator.model_calls import PreparedCall, answered, prepare
+from turnmill.orchestrator.model_failures import failed
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.model_gate import ModelGate, Unaffordable
