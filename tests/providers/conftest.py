@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from aiohttp import web
 
 from tests.providers.chat import NAMES, TOOLS, Chat
 from turnmill.providers import Client, Model, Setup
@@ -43,3 +46,30 @@ async def connect(sim, wire):
 @pytest.fixture(params=[False, True], ids=["plain", "streamed"])
 def chat(request, connect):
     return connect(stream=request.param)
+
+
+@pytest.fixture
+async def canned(connect, wire):
+    """Opens a conversation with a server that gives one response: JSON, or a list of events."""
+    runners = []
+
+    async def canned(body, status=200, headers=None, **setup):
+        streamed = status == 200 and isinstance(body, list)
+
+        async def respond(request):
+            if not streamed:
+                return web.json_response(body, status=status, headers=headers)
+            data = (event if isinstance(event, str) else json.dumps(event) for event in body)
+            text = "".join(f"data: {each}\n\n" for each in data)
+            return web.Response(text=text, content_type="text/event-stream")
+
+        runners.append(web.ServerRunner(web.Server(respond)))
+        await runners[-1].setup()
+        await web.TCPSite(runners[-1], "127.0.0.1", 0).start()
+        url = f"http://127.0.0.1:{runners[-1].addresses[0][1]}"
+        name = f"{wire}:open-weights"
+        return connect({"name": name, "base_url": url}, stream=streamed, **setup)
+
+    yield canned
+    for runner in runners:
+        await runner.cleanup()

@@ -10,7 +10,8 @@ from tests.providers.chat import IMAGE, NAMES, SEARCH, TOOLS, only, pdf
 from turnmill.codec import dumps
 from turnmill.media import Media
 from turnmill.providers import Model, Observation, Said, Setup, Usage, wire_format
-from turnmill.providers.rate_headers import rate_limits, retry_after
+from turnmill.providers.rate_headers import rate_limits
+from turnmill.waits import retry_after
 
 LOCAL = "http://127.0.0.1:8080/v1"
 texts = st.sampled_from(["", " \n", "Hello.", "\ud800", "日本語"])

@@ -70,7 +70,7 @@ async def test_half_a_reply_is_a_passing_error_that_may_have_been_billed(sim, ch
     assert (await chat.say()).text == "Done."
 
 
-@only("anthropic", "openai-chat")
+@only("anthropic")
 async def test_an_unknown_stop_reason_is_a_cut_reply(sim, chat):
     sim.script = Turn("Half", stop_reason="a_later_reason")
     error = await chat.failure()

@@ -72,6 +72,7 @@ class Conversation:
         else:
             self._guess(tokens_in(reply.thinking + reply.text + str(reply.calls)))
         self.tokens += self.size
+        self.size = reply.context or self.size
         if reply.text.strip():
             self.last_words = reply.text
         return reply

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
+from itertools import pairwise
 
 from msgspec import Struct
 
 from turnmill.codec import Json, decode
 from turnmill.media import Media
-from turnmill.providers import history, requests
+from turnmill.providers import history, readings, requests
 from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop, Usage
 from turnmill.providers.failures import unfinished
 from turnmill.providers.schemas import typed_output
@@ -90,7 +92,21 @@ def encode(
         body["tool_choice"] = {"type": "none"}
     if may_stream and max_tokens > requests.STREAM_ABOVE:
         body["stream"] = True
+    if setup.server_tools and (container := _live_container(messages)):
+        # The model's options may hold the container's skills.
+        given = body.get("container")
+        body["container"] = given | {"id": container} if isinstance(given, dict) else container
     return requests.request(setup, shared, turns, body, max_tokens)
+
+
+def _live_container(messages: Sequence[Message]) -> str | None:
+    """Where the server last ran code for this conversation, unless a long wait has outlasted it."""
+    replies = (message for message in reversed(messages) if isinstance(message, Reply))
+    last = next((reply.container for reply in replies if reply.container), {})
+    expires = last.get("expires_at")
+    return (
+        None if expires and datetime.fromisoformat(expires) < datetime.now(UTC) else last.get("id")
+    )
 
 
 def _call_ids(echo: list[Json]) -> list[str]:
@@ -158,13 +174,19 @@ class _Message(Struct):
     content: list[Json]
     stop_reason: str | None = None
     usage: _Usage | None = None
+    container: Json | None = None
 
 
 def parse(raw: bytes) -> Reply:
     message = decode(raw, _Message)
-    if message.stop_reason not in _STOPS:
-        raise unfinished(message.stop_reason)
-    text, thinking, calls, echo = [], [], [], []
+    usage = _usage(message.usage)
+    # A gateway may pass on the word of the model behind it.
+    stop = _STOPS.get(message.stop_reason) or readings.ending(message.stop_reason or "", None)
+    if stop is None:
+        raise unfinished(message.stop_reason, usage)
+    text: list[str] = []
+    thinking, calls, echo = [], [], []
+    narrated = 0
     for block in message.content:
         kind = block["type"]
         if kind == "text":
@@ -180,9 +202,30 @@ def parse(raw: bytes) -> Reply:
             block["name"], block["input"] = history.replayable(call)
         elif kind == "server_tool_use" and text and text[-1] != "\n\n":
             text.append("\n\n")
+        if kind.endswith(("_tool_use", "_tool_result")):
+            narrated = sum(map(len, text))
         echo.append(block)
-    stop, calls = history.settle(_STOPS[message.stop_reason], calls)
-    return Reply(stop, "".join(text), "\n\n".join(thinking), calls, _usage(message.usage), echo)
+    stop, calls = history.settle(stop, calls)
+    server_side = narrated, _context(message, usage) if usage else None, message.container
+    reply = Reply(stop, "".join(text), "\n\n".join(thinking), calls, usage, echo, *server_side)
+    return readings.applied(raw, reply)
+
+
+def hides_cuts(raw: bytes) -> bool:
+    return decode(raw, _Message).stop_reason not in _STOPS
+
+
+def _context(message: _Message, usage: Usage) -> int | None:
+    iterations = (message.usage and message.usage.iterations) or ()
+    if last := next((part for part in reversed(iterations) if part.type == "message"), None):
+        cached = (last.cache_read_input_tokens or 0) + (last.cache_creation_input_tokens or 0)
+        return (last.input_tokens or 0) + cached + (last.output_tokens or 0)
+    # Tools that were called together have their results together, and share a pass.
+    results = [block["type"].endswith("_tool_result") for block in message.content]
+    passes = 1 + sum(now and not before for before, now in pairwise(results))
+    if passes == 1:
+        return None
+    return readings.context_after(passes, usage.all_input_tokens) + usage.output_tokens
 
 
 def _usage(usage: _Usage | None) -> Usage | None:

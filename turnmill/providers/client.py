@@ -3,15 +3,18 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
+from math import inf
 from typing import TYPE_CHECKING, TypeVar
 
 from turnmill.codec import Json, dumps, loads
+from turnmill.providers import readings
 from turnmill.providers.catalog import made_by
 from turnmill.providers.exchange import ProviderError, Request, Response
 from turnmill.providers.failures import error_in, refusal, scrubbed
 from turnmill.providers.model import Model, api_key, require_key
-from turnmill.providers.openai_responses import marked_if_cut
+from turnmill.providers.proxies import proxy_for, proxy_secrets
 from turnmill.providers.rate_headers import rate_limits
+from turnmill.providers.streams import DONE
 from turnmill.providers.wire import wire_format
 
 if TYPE_CHECKING:
@@ -34,16 +37,19 @@ class Client:
         import httpx2
 
         from turnmill.providers.sdks import open_sdk, request_options
+        from turnmill.providers.transport import http_client
 
         require_key(model)
         self.model = model
         self._key = api_key(model)
         self._wire = wire_format(model)
         self._url = (model.endpoint or _VENDOR_URLS[model.vendor]).rstrip("/")
-        self._hides_cuts = model.format == "openai" and not made_by(model, "openai", "azure")
+        self._compatible = not made_by(model, model.vendor, "azure")
+        proxy = proxy_for(self._url)
+        self._secrets = [self._key or "", *proxy_secrets(proxy)]
         self._raw = httpx2.Response
         self.account = hashlib.sha256(f"{self._url}\n{self._key}".encode()).hexdigest()[:16]
-        self.sdk = open_sdk(model, self._url, self._key, connections)
+        self.sdk = open_sdk(model, self._url, self._key, http_client(proxy, connections))
         self._options = [request_options(model, self._key, stream) for stream in (False, True)]
 
     async def send(self, request: Request) -> Response:
@@ -63,10 +69,7 @@ class Client:
         )
         headers = dict(response.headers.multi_items())
         raw = await self._assemble(response, headers) if request.stream else response.content
-        result = self.read(raw, headers)
-        if self._hides_cuts and (usage := result.reply.usage):
-            return self.read(marked_if_cut(raw, usage, request.max_tokens), headers)
-        return result
+        return self.read(raw, headers, request.max_tokens)
 
     async def _assemble(self, response: "httpx2.Response", headers: Mapping[str, str]) -> bytes:
         try:
@@ -76,17 +79,25 @@ class Client:
         finally:
             await response.aclose()
 
-    def read(self, raw: bytes, headers: Mapping[str, str]) -> Response:
+    def read(self, raw: bytes, headers: Mapping[str, str], max_tokens: float = inf) -> Response:
         """A 200 can also hold an error, a proxy's HTML or half a reply."""
         try:
-            return Response(raw, self._wire.parse(raw), rate_limits(headers))
+            reply = self._wire.parse(raw)
+            full = reply.usage and reply.usage.output_tokens >= max_tokens and not reply.context
+            cut = bool(full) and self._compatible and self._wire.hides_cuts(raw)
+            kept = readings.concluded(raw, reply, open_model=self._compatible, cut=cut)
+            reply = reply if kept is raw else self._wire.parse(kept)
+            return Response(kept, reply, rate_limits(headers))
         except ProviderError as unfinished:
             failure = unfinished
         except _MALFORMED:
             message = f"{self._url} did not answer in the {self.model.format} format: "
-            message = scrubbed(message + raw.decode(errors="replace"), self._key)
+            message = scrubbed(message + raw.decode(errors="replace"), self._secrets)
             failure = ProviderError("transient", message, maybe_billed=True)
-        raise refusal(200, headers, raw, self._key, began=True) if error_in(raw) else failure
+        if error_in(raw):
+            usage, failure = failure.usage, refusal(200, headers, raw, self._secrets, began=True)
+            failure.usage = usage
+        raise failure
 
     async def guarded(self, call: Awaitable[T], deadline: float = _DEADLINE) -> T:
         """Await a use of the SDK. The SDK's own timeouts start again with every byte."""
@@ -108,7 +119,7 @@ class Client:
         response = getattr(error, "response", None)
         if isinstance(response, httpx2.Response) and not response.is_success:
             headers = dict(response.headers.multi_items())
-            return refusal(response.status_code, headers, response.content, self._key)
+            return refusal(response.status_code, headers, response.content, self._secrets)
         if type(error) is TimeoutError:
             message = f"{self._url} gave no whole reply within {deadline:g} s."
             return ProviderError("transient", message, maybe_billed=True, overloaded=True)
@@ -117,9 +128,12 @@ class Client:
             causes.append(cause)
         sent = not any(isinstance(cause, NOT_SENT) for cause in causes)
         cause = causes[-1]
+        if not sent and getattr(cause, "status", None) in (403, 407):
+            message = f"The proxy refuses to connect to {self._url}: {cause}"
+            return ProviderError("account", scrubbed(message, self._secrets))
         what = "The call to {} broke off" if sent else "Cannot connect to {}"
         message = f"{what.format(self._url)}: {type(cause).__name__}: {cause}"
-        message = scrubbed(message, self._key)
+        message = scrubbed(message, self._secrets)
         return ProviderError("transient", message, maybe_billed=sent, unreachable=not sent)
 
 
@@ -127,5 +141,5 @@ async def _events(response: "httpx2.Response") -> AsyncIterator[Json]:
     import httpx2
 
     async for event in httpx2.EventSource(response, _LARGEST_EVENT):
-        if event.data and event.data != "[DONE]":
-            yield loads(event.data.encode())
+        if event.data:
+            yield DONE if event.data == "[DONE]" else loads(event.data.encode())

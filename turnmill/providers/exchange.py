@@ -1,5 +1,6 @@
 """What is said to a model and what it says back, in terms that hold for every wire format."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -7,6 +8,8 @@ from msgspec import Meta, Struct
 from turnmill.codec import Json
 from turnmill.media import Media
 from turnmill.providers.model import Model
+
+_VARYING = re.compile(r"\b(?:req_[\w-]+|[\w-]*\d[\w-]*)")
 
 
 class ToolSpec(Struct, frozen=True):
@@ -59,6 +62,10 @@ class Reply(Struct, frozen=True):
 
     `usage` is None where the server reported none. `echo` is the turn as the wire format replays
     it, and means nothing outside that format.
+
+    A server that runs tools of its own reads the conversation again after each. `narrated` is the
+    length of the text that came before the last of them, `context` is about how many tokens the
+    conversation then held (`usage` is a sum over the passes), and `container` is where they ran.
     """
 
     stop: Stop
@@ -67,6 +74,9 @@ class Reply(Struct, frozen=True):
     calls: list[ToolCall]
     usage: Usage | None
     echo: list[Json]
+    narrated: int = 0
+    context: int | None = None
+    container: Json | None = None
 
 
 class Said(Struct, frozen=True):
@@ -128,7 +138,10 @@ class ProviderError(Exception):
 
     `maybe_billed` says that the provider may have done the work all the same. `overloaded` marks
     the transient errors that fewer calls at once would help, and `unreachable` those that never
-    made a connection.
+    made a connection. `usage` is what was billed, where a reply that cannot be used says so.
+
+    `shape` is the same for refusals that differ only in numbers and ids. `own_fault` says that the
+    provider's words blame this very request, such as for its length.
     """
 
     def __init__(
@@ -141,6 +154,9 @@ class ProviderError(Exception):
         overloaded: bool = False,
         unreachable: bool = False,
         limits: Limits | None = None,
+        usage: Usage | None = None,
+        status: int | None = None,
+        own_fault: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -149,3 +165,10 @@ class ProviderError(Exception):
         self.overloaded = overloaded
         self.unreachable = unreachable
         self.limits = limits or {}
+        self.usage = usage
+        self.status = status
+        self.own_fault = own_fault
+
+    @property
+    def shape(self) -> str:
+        return f"{self.status} {_VARYING.sub('#', str(self))}"

@@ -1,23 +1,45 @@
 """Sorts a provider's refusals by who has to act: the fleet, the call, the row or a person."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from turnmill.codec import Json, loads, printable
-from turnmill.providers.exchange import ProviderError
+from turnmill.providers.exchange import ProviderError, Usage
 from turnmill.providers.rate_headers import rate_limits
 from turnmill.waits import retry_after
 
-_ACCOUNT_CODES = {
-    "billing_error",
-    "billing_hard_limit_reached",
-    "contract_spend_limit_reached",
-    "enforced_spend_limit_reached",
-    "insufficient_quota",
-    "model_not_found",
-    "organization_on_hold",
+_ACCOUNT_CODES = re.compile(
+    # Money
+    r"billing_(error|hard_limit_reached|not_active)|insufficient_(quota|balance)"
+    r"|.*(spend|usage)_limit_(reached|exceeded)|linked_.*billing.*|credit_balance_exhausted"
+    # The organisation's or the workspace's settings
+    r"|organization_(on_hold|type_not_supported|url_fetch_disabled|restricted)|cmek_.*"
+    r"|inference_geo_required|parent_organization_required|sandbox_egress_restricted"
+    r"|claude_code_.*|failed_precondition|account_deactivated"
+    # The key and the model
+    r"|api_key_invalid|invalid_api_key|model_(not_found|decommissioned)|operationnotsupported"
+)
+_ACCOUNT_PHRASES = re.compile(
+    r"credit balance is too low|api usage limits|organization_on_hold|anthropic-workspace-id"
+    r"|organization has been disabled|pass a valid api key|api key (not valid|expired)"
+    r"|incorrect api key|model identifier is invalid|with on-demand throughput isn"
+)
+# The provider says of these that they pass, whatever their status.
+_TRANSIENT_CODES = {
+    "cmek_context_unavailable",
+    "cmek_key_unreachable",
+    "storage_not_ready",
+    "modelerrorexception",
+    "modelstreamerrorexception",
 }
-_ACCOUNT_PHRASES = ("credit balance is too low", "api usage limits", "organization_on_hold")
+# The model wrote a call or an answer that the server could not parse. It may do better next time.
+_MISSPOKEN_CODES = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
+_OWN_FAULT = re.compile(
+    r"too (long|large|many (tokens|images|pages))|context[ _](length|window|size)|exceeds? the max"
+    r"|values_limit_exceeded|image|pdf|content[ _](filter|policy|management)|invalid_prompt"
+)
 # A wrong address would fail every row alike, so it pauses the batch as a wrong key does.
 _ACCOUNT_STATUSES = {*range(300, 400), 401, 402, 403, 404, 405, 407}
 # A gateway that gave up waiting does not stop the model behind it.
@@ -27,12 +49,16 @@ _STATUSES = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
     "context_length_exceeded": 400,
+    "validationexception": 400,
     "authentication_error": 401,
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "too_many_requests": 429,
+    "throttlingexception": 429,
+    "serviceunavailableexception": 503,
     "timeout_error": 504,
     "overloaded_error": 529,
 }
@@ -40,58 +66,89 @@ _LONGEST_MESSAGE = 600
 
 
 def refusal(
-    status: int, headers: Mapping[str, str], body: bytes, key: str | None, *, began: bool = False
+    status: int,
+    headers: Mapping[str, str],
+    body: bytes,
+    secrets: Sequence[str],
+    *,
+    began: bool = False,
 ) -> ProviderError:
     """Classify an error body. `began` says that it came after the model may have started work."""
-    error = error_in(body) or {}
-    details = error.get("details")
-    code = details.get("error_code") if isinstance(details, dict) else None
-    codes = [str(c) for c in (code, error.get("code"), error.get("type")) if c]
-    text = str(error.get("message") or body.decode(errors="replace"))
+    error = error_in(body) or _document(body)
+    codes = _codes(error, headers)
+    text = str(error.get("message") or error.get("Message") or body.decode(errors="replace"))
     label = " ".join([f"HTTP {status}"] * (status != 200) + codes[:1]) or "error"
-    message = scrubbed(f"{label}: {text}", key)
+    message = scrubbed(f"{label}: {text}", secrets)
+    codes, said = [code.lower() for code in codes], text[:_LONGEST_MESSAGE].lower()
     if status == 200:
         status = _implied_status(codes)
+    if "servicequotaexceededexception" in codes:
+        status = 429
 
-    said = text.lower()
+    made = partial(ProviderError, message=message, status=status)
     should_retry = headers.get("x-should-retry")
     limits = rate_limits(headers)
-    if _ACCOUNT_CODES.intersection(codes) or (
-        status in (400, 429) and any(phrase in said for phrase in _ACCOUNT_PHRASES)
+    if _MISSPOKEN_CODES.intersection(codes):
+        return made("transient", maybe_billed=True, limits=limits, own_fault=True)
+    if _TRANSIENT_CODES.intersection(codes):
+        should_retry = "true"
+    elif any(map(_ACCOUNT_CODES.fullmatch, codes)) or (
+        status in (400, 429) and _ACCOUNT_PHRASES.search(said)
     ):
-        return ProviderError("account", message, maybe_billed=began)
+        return made("account", maybe_billed=began)
     # OpenAI throttles a request that is larger than the whole limit, and no wait will help it.
     if status == 429 and not said.startswith("request too large"):
-        wait = retry_after(headers)
-        return ProviderError(
-            "throttled", message, retry_after=wait, maybe_billed=began, limits=limits
+        return made(
+            "throttled", retry_after=retry_after(headers), maybe_billed=began, limits=limits
         )
     maybe_billed = began or status in _TIMEOUT_STATUSES
     if should_retry == "true" or (
         should_retry != "false" and (status in (408, 409) or status >= 500)
     ):
-        return ProviderError(
+        return made(
             "transient",
-            message,
             retry_after=retry_after(headers),
             maybe_billed=maybe_billed,
             overloaded=status in (408, 503, 504, 529),
             limits=limits,
         )
     if status in _ACCOUNT_STATUSES:
-        return ProviderError("account", message, maybe_billed=maybe_billed)
-    return ProviderError("row", message, maybe_billed=maybe_billed, limits=limits)
+        return made("account", maybe_billed=maybe_billed)
+    own_fault = status == 413 or bool(_OWN_FAULT.search(" ".join([*codes, said])))
+    # "The compiled grammar is too large" is about what every row sends.
+    own_fault = own_fault and "grammar" not in said and "schema" not in said
+    return made("row", maybe_billed=maybe_billed, limits=limits, own_fault=own_fault)
 
 
 def error_in(body: bytes) -> Json | None:
-    try:
-        document: Any = loads(body)
-    except (ValueError, RecursionError):
-        return None
-    error = document.get("error") if isinstance(document, dict) else None
+    error = _document(body).get("error")
     if not error:
         return None
     return error if isinstance(error, dict) else {"message": error}
+
+
+def _document(body: bytes) -> Json:
+    try:
+        document: Any = loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    # Google wraps an error in a list.
+    if isinstance(document, list) and document:
+        document = document[0]
+    return document if isinstance(document, dict) else {}
+
+
+def _codes(error: Json, headers: Mapping[str, str]) -> list[str]:
+    """Every name that a provider has for an error, the most exact first."""
+    details = error.get("details")
+    named = [
+        detail.get("error_code") or detail.get("reason")
+        for detail in (details if isinstance(details, list) else [details])
+        if isinstance(detail, dict)
+    ]
+    named += [error.get("status"), error.get("code"), error.get("type")]
+    named.append(headers.get("x-amzn-errortype", "").partition(":")[0])
+    return [str(code)[:100] for code in named if code]
 
 
 def _implied_status(codes: list[str]) -> int:
@@ -105,18 +162,19 @@ def _implied_status(codes: list[str]) -> int:
     return 500
 
 
-def scrubbed(text: str, key: str | None) -> str:
-    """One short line without the key, whatever a server or a proxy sent."""
+def scrubbed(text: str, secrets: Sequence[str]) -> str:
+    """One short line without the secrets, whatever a server or a proxy sent."""
     # A stand-in key such as "x" is no secret, and replacing it would garble the message.
-    if key and len(key) >= 8:
-        text = text.replace(key, "[key]")
+    for secret in secrets:
+        if len(secret) >= 8:
+            text = text.replace(secret, "[key]")
     line = " ".join(printable(text[:_LONGEST_MESSAGE]).split())
     return "".join(character if character.isprintable() else "\ufffd" for character in line)
 
 
-def unfinished(reason: str | None) -> ProviderError:
-    message = f"The reply ended without a known stop reason ({reason!r:.60})."
-    return ProviderError("transient", message, maybe_billed=True)
+def unfinished(reason: str | None, usage: Usage | None) -> ProviderError:
+    message = f"The model did not finish its reply: it ended with {reason!r:.60}."
+    return ProviderError("transient", message, maybe_billed=True, usage=usage)
 
 
 def cut_stream() -> ProviderError:

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from turnmill.codec import Json, decode, dumps
 from turnmill.media import Media
-from turnmill.providers import history, openai_common, requests
+from turnmill.providers import history, openai_common, readings, requests
 from turnmill.providers.catalog import made_by
-from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop
+from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop, Usage
 from turnmill.providers.failures import unfinished
 from turnmill.providers.schemas import typed_output
 from turnmill.providers.streams import assemble_completion
@@ -118,13 +118,17 @@ class _Completion(Struct):
 
 def parse(raw: bytes) -> Reply:
     completion = decode(raw, _Completion)
-    choice = completion.choices[0]
-    if choice.finish_reason not in _STOPS:
-        raise unfinished(choice.finish_reason)
-    message = choice.message
-    text = message.get("content") or message.get("refusal") or ""
-    if not isinstance(text, str):
-        text = "".join(part["text"] for part in text if part["type"] == "text")
+    usage = _billed(completion)
+    if not completion.choices:
+        raise unfinished(None, usage)
+    message, reason = completion.choices[0].message, completion.choices[0].finish_reason
+    content = message.get("content") or message.get("refusal") or ""
+    text = _text(content)
+    # The body came whole, so an ending that names no trouble is the model's own.
+    whole: Stop | None = "answer" if reason or text or message.get("tool_calls") else None
+    stop = _STOPS.get(reason) or readings.ending(reason or "", whole)
+    if stop is None:
+        raise unfinished(reason, usage)
     calls, replayed = [], []
     for sent in message.get("tool_calls") or ():
         function = sent["function"]
@@ -136,16 +140,30 @@ def parse(raw: bytes) -> Reply:
     echo = {"role": "assistant", "content": history.visible(text), **_kept(message)}
     if calls:
         echo |= {"content": text or None, "tool_calls": replayed}
+    thinking = str(message.get("reasoning_content") or message.get("reasoning") or "")
+    if isinstance(content, list):
+        thinking += "".join(_text(part.get("thinking") or "") for part in content)
+    stop, calls = history.settle("refused" if message.get("refusal") else stop, calls)
+    return readings.applied(raw, Reply(stop, text, thinking, calls, usage, [echo]))
+
+
+def _text(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _billed(completion: _Completion) -> Usage | None:
     counts = completion.usage or _Usage()
     # Some servers bill reasoning that shows only in the total.
     output = max(
         counts.completion_tokens or 0, (counts.total_tokens or 0) - (counts.prompt_tokens or 0)
     )
-    usage = openai_common.usage(counts.prompt_tokens, output, counts.prompt_tokens_details)
-    thinking = str(message.get("reasoning_content") or message.get("reasoning") or "")
-    stop = "refused" if message.get("refusal") else _STOPS[choice.finish_reason]
-    stop, calls = history.settle(stop, calls)
-    return Reply(stop, text, thinking, calls, usage, [echo])
+    return openai_common.usage(counts.prompt_tokens, output, counts.prompt_tokens_details)
+
+
+def hides_cuts(raw: bytes) -> bool:
+    return decode(raw, _Completion).choices[0].finish_reason not in _STOPS
 
 
 def _kept(received: Json) -> Json:

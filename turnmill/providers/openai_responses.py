@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from turnmill.codec import Json, decode, dumps, loads
+from turnmill.codec import Json, decode, dumps
 from turnmill.media import Media
-from turnmill.providers import history, openai_common, requests
-from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop, Usage
+from turnmill.providers import history, openai_common, readings, requests
+from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop
 from turnmill.providers.failures import unfinished
 from turnmill.providers.schemas import typed_output
 from turnmill.providers.streams import assemble_response
@@ -121,13 +121,13 @@ def parse(raw: bytes) -> Reply:
     text: list[str] = []
     commentary: list[str] = []
     thinking, calls = [], []
-    searches = 0
+    searches = narrated = passes = 0
     echo = response.output
     for item in echo:
         kind = item["type"]
         if kind == "message":
             parts = item["content"]
-            if any(part["type"] == "refusal" for part in parts):
+            if stop and any(part["type"] == "refusal" for part in parts):
                 stop = "refused"
             said = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
             (commentary if item.get("phase") == "commentary" else text).append(said)
@@ -141,6 +141,8 @@ def parse(raw: bytes) -> Reply:
         elif kind == "web_search_call":
             # Opening a page and looking within it are free.
             searches += (item.get("action") or {}).get("type", "search") == "search"
+        if kind.endswith("_call") and kind != "function_call":
+            narrated, passes = len("\n\n".join(text)), passes + 1
     # The API refuses a reasoning item without the item that it led to.
     while echo and echo[-1]["type"] == "reasoning":
         echo.pop()
@@ -148,21 +150,26 @@ def parse(raw: bytes) -> Reply:
     usage = openai_common.usage(
         counts.input_tokens, counts.output_tokens, counts.input_tokens_details, searches
     )
+    if stop is None:
+        raise unfinished(response.status, usage)
     stop, calls = history.settle(stop, calls)
-    return Reply(stop, "\n\n".join(text or commentary), "\n\n".join(thinking), calls, usage, echo)
+    context = None
+    if passes and usage:
+        context = readings.context_after(passes + 1, usage.all_input_tokens) + usage.output_tokens
+    said = "\n\n".join(text or commentary)
+    reply = Reply(stop, said, "\n\n".join(thinking), calls, usage, echo, narrated, context)
+    return readings.applied(raw, reply)
 
 
-def marked_if_cut(raw: bytes, usage: Usage, max_tokens: int) -> bytes:
-    """llama.cpp calls a reply completed even where it ran out of tokens. Only the counts tell."""
-    if usage.output_tokens < max_tokens or usage.web_searches:
-        return raw
-    return dumps(loads(raw) | {"status": "incomplete"})
+def hides_cuts(raw: bytes) -> bool:
+    """llama.cpp calls a reply completed even where it ran out of tokens."""
+    return True
 
 
-def _stop(response: _Response) -> Stop:
+def _stop(response: _Response) -> Stop | None:
     if response.status == "completed":
         return "answer"
     if response.status != "incomplete":
-        raise unfinished(response.status)
+        return None
     reason = (response.incomplete_details or {}).get("reason")
     return "refused" if reason == "content_filter" else "truncated"

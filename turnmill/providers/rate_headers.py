@@ -16,6 +16,7 @@ _PATTERNS: list[tuple[_Kind, str]] = [
     ("output_tokens", "anthropic-ratelimit-output-tokens-{}"),
     ("requests", "x-ratelimit-{}-requests"),
     ("tokens", "x-ratelimit-{}-tokens"),
+    ("tokens", "x-ratelimit-{}-project-tokens"),
 ]
 _NAMES: list[tuple[_Kind, str, str, str]] = [
     (kind, name.format("limit"), name.format("remaining"), name.format("reset"))
@@ -31,9 +32,22 @@ def rate_limits(headers: Mapping[str, str]) -> Limits:
         if limit_name in headers:
             limit = header_number(headers[limit_name])
             remaining = header_number(headers.get(remaining_name))
-            if limit and remaining is not None:
-                limits[kind] = Bucket(limit, remaining, _reset(headers.get(reset_name, "")))
+            if not limit or remaining is None:
+                continue
+            bucket = Bucket(limit, remaining, _reset(headers.get(reset_name, "")))
+            if limit_name == "x-ratelimit-limit-requests" and _is_daily(bucket):
+                continue
+            if kind not in limits or remaining < limits[kind].remaining:
+                limits[kind] = bucket
     return limits
+
+
+def _is_daily(bucket: Bucket) -> bool:
+    """Groq reports requests a day under the name of a minute's. The pace of the refill tells."""
+    used, reset = bucket.limit - bucket.remaining, bucket.reset or 0
+    refilled = reset * bucket.limit / _SECONDS["d"]
+    # What remains is rounded to whole requests, so a lone one that has begun to refill is vague.
+    return refilled > 0.5 and abs(refilled - used) < 1 + used / 100
 
 
 def _reset(value: str) -> float | None:

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+import httpx2
+
 from turnmill.codec import Json
 from turnmill.providers.model import Model
-from turnmill.providers.transport import Transport
 
 
 class _Quiet:
@@ -14,14 +15,14 @@ class _Quiet:
         return {}
 
 
-def open_sdk(model: Model, url: str, key: str | None, connections: int) -> Any:
+def open_sdk(model: Model, url: str, key: str | None, http: httpx2.AsyncClient) -> Any:
     settings: Json = {
         # Given no key at all, an SDK would look for the vendor's own.
         "api_key": key or "none",
         "base_url": url,
         "max_retries": 0,
         "timeout": None,
-        "http_client": Transport(url, connections),
+        "http_client": http,
     }
     if model.vendor == "anthropic":
         import anthropic

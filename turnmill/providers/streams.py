@@ -11,6 +11,9 @@ from turnmill.codec import Json
 from turnmill.providers.failures import cut_stream
 from turnmill.providers.history import tool_call
 
+# Stands for the "[DONE]" that closes a stream of completions, which is not JSON.
+DONE: Json = {}
+
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -34,13 +37,17 @@ async def assemble_message(events: AsyncIterator[Json]) -> Json:
                     block = blocks[event["index"]]
                     block["citations"] = block.get("citations") or []
                     block["citations"].append(delta["citation"])
+                else:
+                    # Such as a compaction's, which holds the block's fields whole.
+                    blocks[event["index"]] |= {k: v for k, v in delta.items() if k != "type"}
             case "content_block_start":
                 blocks[event["index"]] = event["content_block"]
             case "message_start":
                 message = event["message"]
             case "message_delta":
                 counted = {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
-                message |= event["delta"] | {"usage": (message.get("usage") or {}) | counted}
+                message |= {k: v for k, v in event["delta"].items() if v or k not in message}
+                message["usage"] = (message.get("usage") or {}) | counted
             case "message_stop":
                 stopped = True
             case "error":
@@ -75,15 +82,18 @@ async def assemble_completion(events: AsyncIterator[Json]) -> Json:
     completion: Json = {}
     message: Json = {"role": "assistant", "content": None}
     texts: defaultdict[str, list[str]] = defaultdict(list)
+    parts: defaultdict[str, list[Json]] = defaultdict(list)
     calls: list[tuple[Json, list[str]]] = []
     by_index: dict[int | None, tuple[Json, list[str]]] = {}
-    finish_reason = None
+    finish_reason, done = None, False
     async for chunk in events:
         if chunk.get("error"):
             return chunk
+        done = done or chunk is DONE
         completion |= {key: value for key, value in chunk.items() if value}
         for choice in chunk.get("choices") or ():
-            finish_reason = choice.get("finish_reason") or finish_reason
+            reason = choice.get("finish_reason")
+            finish_reason = reason or finish_reason or reason
             delta = choice.get("delta") or {}
             for piece in delta.pop("tool_calls", None) or ():
                 index, function = piece.pop("index", None), piece.get("function") or {}
@@ -96,14 +106,22 @@ async def assemble_completion(events: AsyncIterator[Json]) -> Json:
                     current[1].append(function["arguments"])
             for field, value in delta.items():
                 if isinstance(value, list):
-                    message.setdefault(field, []).extend(value)
+                    # Mistral's content is a list of parts while it thinks, and then plain text.
+                    if before := "".join(texts.pop(field, ())):
+                        parts[field].append({"type": "text", "text": before})
+                    parts[field] += value
                 elif isinstance(value, str) and field != "role":
                     texts[field].append(value)
                 elif value:
                     message[field] = value
-    if finish_reason is None:
+    # A server that names no ending must show in two ways that it got there.
+    if not (finish_reason or (done and (finish_reason == "" or "usage" in completion))):
         raise cut_stream()
-    message |= {field: "".join(parts) for field, parts in texts.items()}
+    message |= {field: "".join(pieces) for field, pieces in texts.items()}
+    for field, listed in parts.items():
+        if listed:
+            rest = message.get(field)
+            message[field] = listed + ([{"type": "text", "text": rest}] if rest else [])
     for call, arguments in calls:
         if arguments:
             call["function"]["arguments"] = "".join(arguments)

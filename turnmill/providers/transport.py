@@ -1,18 +1,19 @@
 """The HTTP client that the SDKs are given: httpx2's interface, straight onto aiohttp.
 
-The SDKs' own aiohttp client goes through httpx2's merging of URLs and headers, its cookie jar, and
-its layers for authentication and redirects. A call to a model needs none of them.
+The SDKs' own aiohttp client goes through httpx2's merging of URLs and headers, its cookie jar and
+its layer for redirects, which add half to the CPU time of a call. It also sends no TCP keep-alives.
 """
 
 import resource
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
+import yarl
+
+from turnmill.providers.proxies import basic_token
 
 # Servers close idle connections, uvicorn and llama.cpp after five seconds. A request that crosses
 # such a close cannot be told from a lost call, so connections are given up sooner.
@@ -27,20 +28,25 @@ NOT_SENT = (
     aiohttp.ClientHttpProxyError,
     aiohttp.ClientConnectionResetError,
     aiohttp.InvalidURL,
+    httpx2.ConnectError,
+    httpx2.ProxyError,
 )
 
 
-class Transport(httpx2.AsyncClient):
+def http_client(proxy: httpx2.Proxy | None, connections: int) -> httpx2.AsyncClient:
     """It follows no redirect, which could carry a key or a prompt to another host."""
+    _allow_open_files(connections + _SPARE_FILES)
+    if proxy and proxy.url.scheme.startswith("socks"):
+        # aiohttp has no SOCKS.
+        limits = httpx2.Limits(max_connections=connections, keepalive_expiry=_IDLE_SECONDS)
+        return httpx2.AsyncClient(transport=httpx2.AsyncHTTPTransport(proxy=proxy, limits=limits))
+    return _LeanClient(_Transport(proxy, connections))
 
-    def __init__(self, base_url: str, connections: int) -> None:
-        super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
-        _allow_open_files(connections + _SPARE_FILES)
-        url, proxies = urlsplit(base_url), getproxies()
-        self._proxy = None if proxy_bypass(url.netloc) else proxies.get(url.scheme)
-        self._secure = url.scheme == "https"
-        self._connections = connections
-        self._session: aiohttp.ClientSession | None = None
+
+class _LeanClient(httpx2.AsyncClient):
+    def __init__(self, transport: "_Transport") -> None:
+        super().__init__(transport=transport, trust_env=False)
+        self._exchange = transport.handle_async_request
 
     def build_request(self, method: str, url: httpx2.URL | str, **parts: Any) -> httpx2.Request:
         return httpx2.Request(
@@ -48,32 +54,49 @@ class Transport(httpx2.AsyncClient):
             url,
             params=parts.get("params"),
             headers=parts.get("headers"),
-            stream=_Sent(parts.get("content")),
+            stream=httpx2.ByteStream(parts.get("content") or b""),
         )
 
     async def send(
-        self, request: httpx2.Request, *, stream: bool = False, **_: Any
+        self, request: httpx2.Request, *, stream: bool = False, auth: Any = None, **_: Any
     ) -> httpx2.Response:
-        assert isinstance(request.stream, _Sent)
-        self._session = self._session or self._open()
-        received = await self._session.request(
-            request.method,
-            str(request.url),
-            headers=request.headers.multi_items(),
-            data=request.stream.content,
-            allow_redirects=False,
-            proxy=self._proxy,
-        )
-        response = _Response(received, request)
+        if auth:
+            return await super().send(request, stream=stream, auth=auth)
+        response = await self._exchange(request)
         if not stream:
             await response.aread()
         return response
 
-    def _open(self) -> aiohttp.ClientSession:
+
+class _Transport(httpx2.AsyncBaseTransport):
+    def __init__(self, proxy: httpx2.Proxy | None, connections: int) -> None:
+        self._proxy = str(proxy.url) if proxy else None
+        token = basic_token(proxy) if proxy else None
+        self._proxy_login = [("Proxy-Authorization", f"Basic {token}")] if token else []
+        self._connections = connections
+        self._session: aiohttp.ClientSession | None = None
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        # A signature covers the path as it is spelt.
+        url, headers = yarl.URL(str(request.url), encoded=True), request.headers.multi_items()
+        tunnelled = url.scheme == "https"
+        self._session = self._session or self._open(tunnelled)
+        received = await self._session.request(
+            request.method,
+            url,
+            headers=headers if tunnelled else headers + self._proxy_login,
+            data=request.read() or None,
+            allow_redirects=False,
+            proxy=self._proxy,
+            proxy_headers=self._proxy_login,
+        )
+        return _Response(received, request)
+
+    def _open(self, secure: bool) -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(
             limit=self._connections,
             keepalive_timeout=_IDLE_SECONDS,
-            ssl=httpx2.create_ssl_context() if self._secure else True,
+            ssl=httpx2.create_ssl_context() if secure or self._proxy else True,
             socket_factory=_probed_socket,
         )
         return aiohttp.ClientSession(
@@ -83,11 +106,6 @@ class Transport(httpx2.AsyncClient):
     async def aclose(self) -> None:
         if self._session:
             await self._session.close()
-
-
-class _Sent(httpx2.AsyncByteStream):
-    def __init__(self, content: bytes | None) -> None:
-        self.content = content
 
 
 class _Response(httpx2.Response):

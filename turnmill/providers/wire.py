@@ -30,6 +30,9 @@ class WireFormat(Protocol):
     def parse(self, raw: bytes) -> Reply:
         """Read a reply. It cannot fail on a `Response.raw`, which has been read once already."""
 
+    def hides_cuts(self, raw: bytes) -> bool:
+        """Whether a compatible server may give this ending to a reply that ran out of tokens."""
+
     async def assemble(self, events: AsyncIterator[Json]) -> Json: ...
 
 
