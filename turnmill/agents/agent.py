@@ -99,6 +99,7 @@ class Agent(AnyAgent[OutputT]):
         )
         self._offered = [spec.name for spec in self.setup.tools]
         self.guards = Guards(guardrails, name, self._offered)
+        self.guardrails = self.guards.every
         recall = {RECALL: memory.recall} if memory and memory.recall else {}
         self.tools = offered | recall | self.guards.tools
         writer = self.setup.model if isinstance(summarise, bool) else _model(summarise)

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from turnmill import codec
 from turnmill.agents.member import AnyAgent
-from turnmill.agents.moves import Call, Delegate, Done
+from turnmill.agents.moves import Call, Delegate, Done, StepMove
 from turnmill.agents.prompts import as_text
 from turnmill.errors import DefinitionError
 from turnmill.tools import Tool, ToolContext, ToolResult
@@ -66,6 +66,12 @@ class Guardrail:
 
     def move(self, point: Point, tool: str | None, value: Any) -> Call | Delegate:
         return Call(self.key, {"point": point, "tool": tool, "value": value})
+
+    def shown(self, made: StepMove) -> tuple[Point, Any] | None:
+        """The point and the value of a recorded move, if it was one of this check's."""
+        if isinstance(made, Call) and made.tool == self.key and isinstance(made.arguments, dict):
+            return made.arguments["point"], made.arguments["value"]
+        return None
 
     def read(self, done: Done) -> Verdict:
         if not done.is_json:

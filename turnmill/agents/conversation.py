@@ -63,8 +63,8 @@ class Conversation:
 
     def hear(self, asked: Asked) -> Reply:
         reply, usage = asked.reply, asked.reply.usage
-        if asked.note:
-            self.messages.append(Said("user", asked.note))
+        if asked.ask.note:
+            self.messages.append(Said("user", asked.ask.note))
         self.messages.append(reply)
         self.iterations, self.note = self.iterations + 1, None
         if usage:

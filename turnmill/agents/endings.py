@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from turnmill.agents.conversation import Conversation
-from turnmill.agents.moves import Asked, Failed, Finish, Program
-from turnmill.agents.output import Output
+from turnmill.agents.moves import Asked, Failed, Finish, Program, Run
+from turnmill.agents.output import InvalidAnswer, Output
 
 if TYPE_CHECKING:
     from turnmill.agents.agent import Agent
@@ -17,7 +17,15 @@ NOT_AN_ANSWER = {
 _ANY = Output(None, "")
 
 
-def answered(agent: "Agent[Any]", answer: Any, asked: Asked) -> Program:
+def answered(agent: "Agent[Any]", run: Run, asked: Asked) -> Program:
+    """Raises InvalidAnswer."""
+    if seen := agent.guards.seen_answer(run):
+        answer = seen.value
+    else:
+        answer = agent.output.parse(asked.reply.text)
+        if run.upcoming:
+            # The validator of that day turned it down, and the run went on.
+            raise InvalidAnswer("The answer was not accepted.")
     if agent.guards.at["output"]:
         answer = (yield from agent.guards.release(answer, agent.output, [asked.place])).value
     return Finish(answer)
@@ -32,11 +40,12 @@ def at_limit(
     return Finish(best, limit, message, [asked.place] if asked else [])
 
 
-def after_closing(agent: "Agent[Any]", talk: Conversation, asked: Asked) -> Program:
+def after_closing(agent: "Agent[Any]", run: Run, talk: Conversation, asked: Asked) -> Program:
     finish = at_limit(agent, talk, "max_iterations", asked)
     if agent.guards.at["output"] and (best := agent.output.best_of(talk.last_words)) is not None:
+        seen = agent.guards.seen_answer(run)
         try:
-            released = yield from agent.guards.release(best, _ANY)
+            released = yield from agent.guards.release(seen.value if seen else best, _ANY)
             finish.output, checks = released.value, released.places
         except Failed as failed:
             checks = failed.finish.blamed

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnmill.agents.checks import POINTS, Block, Guardrail, Point, Review, Rewrite
 from turnmill.agents.member import AnyAgent
-from turnmill.agents.moves import Call, Done, Failed, Finish, Moves, Place
+from turnmill.agents.moves import Call, Done, Failed, Finish, Moves, Place, Run
 from turnmill.agents.output import InvalidAnswer, Output
 from turnmill.agents.prompts import as_text
 from turnmill.errors import DefinitionError
@@ -76,6 +76,18 @@ class Guards:
                 _rewrite(point, subject, done.text)
         if fatal:
             _stop_if_blocked(subjects)
+
+    def seen_answer(self, run: Run) -> Subject | None:
+        """The answer that the first output check was shown, if that is the next recorded step.
+
+        Validating again could give another, as a default factory or an edited validator would.
+        """
+        if not self.at["output"] or not run.upcoming:
+            return None
+        match self.at["output"][0].shown(run.upcoming):
+            case ("output", value):
+                return Subject(value)
+        return None
 
     def release(self, value: Any, output: Output, sources: Sequence[Place] = ()) -> Moves[Subject]:
         """Screen a final answer. A retry after a block does the records in `sources` again."""

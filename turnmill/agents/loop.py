@@ -28,12 +28,13 @@ def agent_loop(agent: "Agent[Any]", run: Run) -> Program:
         if is_due(agent, run, talk):
             yield from summarise(agent, talk)
 
-        asked: Asked = yield Ask(talk.messages, room, CLOSING if closing else talk.note, closing)
+        note = CLOSING if closing else talk.note
+        asked: Asked = yield Ask(talk.messages, room, note, closing, room < agent.max_tokens)
         reply = talk.hear(asked)
 
-        if asked.closing:
-            return (yield from endings.after_closing(agent, talk, asked))
-        if reply.stop == "truncated" and room < agent.max_tokens:
+        if asked.ask.closing:
+            return (yield from endings.after_closing(agent, run, talk, asked))
+        if reply.stop == "truncated" and asked.ask.rationed:
             return endings.at_limit(agent, talk, "max_run_tokens", asked)
         if reply.stop in endings.NOT_AN_ANSWER:
             return Finish(None, reply.stop, endings.NOT_AN_ANSWER[reply.stop], [asked.place])
@@ -41,7 +42,7 @@ def agent_loop(agent: "Agent[Any]", run: Run) -> Program:
             talk.observe((yield from _use_tools(agent, run, talk, reply.calls)))
         elif reply.stop == "answer":
             try:
-                return (yield from endings.answered(agent, agent.output.parse(reply.text), asked))
+                return (yield from endings.answered(agent, run, asked))
             except InvalidAnswer as problem:
                 if talk.corrections == MAX_CORRECTIONS:
                     return agent.guards.refuse(problem, [asked.place])

@@ -2,10 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, Literal
+from typing import TYPE_CHECKING, Generic, Literal
 
 from typing_extensions import TypeVar
 
@@ -16,6 +16,9 @@ from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.providers import Setup
 from turnmill.tools import Tool
+
+if TYPE_CHECKING:
+    from turnmill.agents.checks import Guardrail
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
 
@@ -33,6 +36,11 @@ class AnyAgent(ABC, Generic[OutputT]):
     max_tokens = 0
     # The folder that rows attach files from, and the column that names them.
     attachments: tuple[Path, str] | None = None
+    guardrails: "Sequence[Guardrail]" = ()
+    # Whether it does a job of turnmill's own, as a summariser or a guardrail's judge does.
+    internal = False
+    # Whether it goes on past a failed call, so that a retry leaves a gap in its records.
+    leaves_gaps = False
 
     def __init__(self, name: str, description: str = "") -> None:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -40,7 +48,7 @@ class AnyAgent(ABC, Generic[OutputT]):
                 f"{name!r} cannot be an agent's name. Use up to 64 letters, digits, - and _."
             )
         self.name, self.description = name, description
-        # What its moves may name. A tool whose name holds a colon is not offered to the model.
+        # What its moves may name. An internal tool is not offered to the model.
         self.tools: Mapping[str, Tool] = {}
         self.members: Mapping[str, AnyAgent[object]] = {}
 

@@ -41,14 +41,15 @@ class Opening(Struct, omit_defaults=True):
 class Run:
     """What a program may know. `state` is what `Reopen` carried into the current segment.
 
-    `upcoming` is the kind of the next recorded turn, or None once the record has been played.
+    `upcoming` is the first step of the next recorded turn, or None once the records have been
+    played. Where today's code or limits could choose otherwise, a program follows that.
     """
 
     stored_row: bytes
     opening: Opening
     media: list[Media]
     state: Any = None
-    upcoming: str | None = None
+    upcoming: "StepMove | None" = None
 
     @cached_property
     def row(self) -> Json:
@@ -57,20 +58,33 @@ class Run:
 
 
 class Ask(Struct):
-    """Call the model, after adding `note` as the user's words. A `closing` call offers no tools."""
+    """Call the model, after adding `note` as the user's words. A `closing` call offers no tools.
+
+    A `rationed` call has a lower `max_tokens` because its run has few tokens left.
+    """
 
     messages: Sequence[Message]
     max_tokens: int
     note: str | None = None
     closing: bool = False
+    rationed: bool = False
+
+    @property
+    def terms(self) -> bytes:
+        """What must be stored with the call, because later code or limits may not repeat it."""
+        return codec.dumps([self.note, self.closing, self.rationed])
+
+    @classmethod
+    def on_terms(cls, terms: bytes | None) -> "Ask":
+        """A call that was made, less what its run's records hold anyway."""
+        return cls((), 0, *codec.loads(terms)) if terms else cls((), 0)
 
 
 class Asked(Struct):
-    """`note` and `closing` are as they were sent, which today's code and limits may not repeat."""
+    """`ask` has the terms on which the call was made."""
 
     reply: Reply
-    note: str | None
-    closing: bool
+    ask: Ask
     place: Place
 
 
@@ -90,10 +104,14 @@ class Call(Struct, omit_defaults=True):
 
 
 class Delegate(Struct):
-    """Start a child run of the member with this name."""
+    """Start a child run of the member with this name.
+
+    The answer to a `verbatim` opening holds for no other, as a verdict holds only for what it saw.
+    """
 
     member: str
     opening: Opening
+    verbatim: bool = False
 
 
 class Done(Struct):
@@ -139,6 +157,8 @@ class Failed(Exception):
         self.finish = Finish(None, kind, error, list(blamed))
 
 
+# What one step does.
+StepMove = Ask | Call | Delegate
 # A list is one turn, whose calls and children run in parallel. It is answered with a list of Done.
 Move = Ask | list[Call | Delegate] | Reopen
 Moves = Generator[Move, Any, T]

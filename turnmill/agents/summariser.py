@@ -55,6 +55,7 @@ class Summariser(AnyAgent[Any]):
     """Reads a transcript of any length, one part in each segment."""
 
     setup: Setup
+    internal = True
 
     def __init__(self, model: Model) -> None:
         super().__init__("summariser")
@@ -91,7 +92,7 @@ class Summariser(AnyAgent[Any]):
 
 def is_due(agent: "Agent[Any]", run: Run, talk: Conversation) -> bool:
     if run.upcoming:
-        return run.upcoming == "child"
+        return isinstance(run.upcoming, Delegate)
     if agent.prompt_room is None or len(talk.messages) == 1:
         return False
     spare = _spare(agent, talk)

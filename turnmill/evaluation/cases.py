@@ -80,9 +80,9 @@ def read_cases(rows: Rows, agent: AnyAgent[Any], functions: Collection[str]) -> 
             f"The prompt of {agent.name} names {{{min(leaks)}}}, which would show the model what "
             "is expected of it. Give that input another name."
         )
-    tools = {name for _, member in agent.walk() for name in (*member.tools, *member.members)} | {
-        spec.name for _, member in agent.walk() if member.setup for spec in member.setup.tools
-    }
+    members = [member for _, member in agent.walk()]
+    tools = {name for each in members for name, tool in each.tools.items() if not tool.internal}
+    tools |= {name for each in members for name, sub in each.members.items() if not sub.internal}
     seen: Counter[str] = Counter()
     for row in rows:
         given, expected = _split(row, prompted)
@@ -150,7 +150,7 @@ def _check_names(
     """A misspelt tool is never called, so a check that forbids it would always pass."""
     for call in [*(expected.tools or ()), *expected.tool_order, *expected.no_tools]:
         if call.name not in tools:
-            known = ", ".join(sorted(name for name in tools if ":" not in name)) or "none"
+            known = ", ".join(sorted(tools)) or "none"
             raise InputError(f"{row.place}: the agent has no tool {call.name!r}. It has: {known}.")
     if expected.function and expected.function not in functions:
         raise InputError(

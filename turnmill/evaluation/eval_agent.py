@@ -16,7 +16,6 @@ from turnmill.codec import Json
 from turnmill.errors import InputError
 from turnmill.evaluation.cases import Case
 from turnmill.evaluation.reports import CaseFailure
-from turnmill.evaluation.traces import guardrails_of
 from turnmill.providers import Model
 
 # Tools and a team's prompts can read the row, so it holds the case's number and not its checks.
@@ -38,6 +37,9 @@ class Grade(BaseModel):
 class EvalAgent(AnyAgent[Any]):
     """It has a name and queues of its own, so no fleet's worker serves it with real tools."""
 
+    # What ledgers call it.
+    KINDS = ("EvalAgent", "Examiner")
+
     def __init__(
         self, agent: AnyAgent[Any], cases: Sequence[Case], judge: Model | None, fingerprint: str
     ) -> None:
@@ -51,7 +53,7 @@ class EvalAgent(AnyAgent[Any]):
                 raise InputError(f"{agent.name} has no model to judge with. Pass --judge MODEL.")
             grader = Agent("judge", model=judge, system=_JUDGE, output=Grade, max_tokens=2048)
             self.members = {"agent": agent, "judge": grader}
-            every = (guard for _, member in agent.walk() for guard in guardrails_of(member))
+            every = (guard for _, member in agent.walk() for guard in member.guardrails)
             # A check that is a model has no tool, and never rewrites.
             own = dict.fromkeys(each for each in every if "input" in each.points and each.tools)
             self._checks = {f"{each.key}:{n}": each for n, each in enumerate(own)}

@@ -6,12 +6,12 @@ over the records before it, as a worker would. No model is asked.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any
 
 from msgspec import Struct
 
 from turnmill import codec
+from turnmill.agents.divergence import divergence
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Ask, Call, Delegate, Finish, Move, Opening
 from turnmill.agents.prompts import BadRow
@@ -19,7 +19,7 @@ from turnmill.evaluation.checks import quote
 from turnmill.ledger import ids
 from turnmill.ledger.reports import Family
 from turnmill.ledger.work import ChildResult, History, Record
-from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.replay import Replay, recorded_move
 from turnmill.providers import Model, wire_format
 from turnmill.rows import Result
 from turnmill.tools import Tool, ToolError, ToolResult
@@ -62,6 +62,9 @@ class Recording:
         self._decisions = {made.step_id: made for made in family.decisions}
         self._records: dict[str, list[Record]] = defaultdict(list)
         for record in family.records:
+            if record.kind == "child":
+                child = ids.step_id(record.run_id, record.turn, record.position)
+                record.name, record.input = family.members[child]
             self._records[record.run_id].append(record)
 
     def follow(self) -> Found:
@@ -100,25 +103,23 @@ class Recording:
         return Replay(self._members[path], parse, history, codec.decode(opening, Opening), [])
 
     def _turn(self, move: Move | Finish, records: list[Record]) -> Found:
+        run, turn = records[0].run_id, records[0].turn
+        made = {record.position: recorded_move(record) for record in records}
+        found = divergence(move, made, exact=True)
         parts = move if isinstance(move, list) else [move]
-        for record, part in zip_longest(records, parts):
-            place = record or records[-1]
-            step = ids.step_id(place.run_id, place.turn, place.position)
-            recorded = record and self._as_move(step, record)
-            yield from self._same(step, "step", _describe(recorded), _describe(part))
+        for record, part in zip(records, parts, strict=False):
+            if found and found.position <= record.position:
+                break
+            step = ids.step_id(run, turn, record.position)
             if isinstance(part, Call) and not part.refused:
                 yield from self._call(step, part, record)
             elif isinstance(part, Delegate):
                 end = codec.decode(record.result, ChildResult)
                 yield from self._run(step, end.output, end.error_kind)
-
-    def _as_move(self, step: str, record: Record) -> Ask | Call | Delegate:
-        if record.kind == "tool":
-            return codec.decode(record.input or b"", Call)
-        if record.kind == "child":
-            path, opening = self._family.members[step]
-            return Delegate(path.rpartition("/")[2], codec.decode(opening, Opening))
-        return Ask([], 0, *(codec.loads(record.input)[:2] if record.input else ()))
+        if found:
+            step = ids.step_id(run, turn, min(found.position, records[-1].position))
+            recorded, now = _describe(found.recorded), _describe(found.now)
+            yield Divergence(self._result.row, step, "step", recorded, now)
 
     def _call(self, step: str, call: Call, record: Record) -> Found:
         path = self._family.members[record.run_id][0]

@@ -145,7 +145,7 @@ class Evaluation:
         if old is None:
             return False
         root = Batch(deployment, old.id, old.name).definition.members[""]
-        if root.kind != EvalAgent.__name__:
+        if root.kind not in EvalAgent.KINDS:
             raise InputError(f"Batch {old.name} is not an evaluation. Choose another --name.")
         finished = deployment.database.read(evaluations.report, old.id) is not None
         if finished or old.state == "cancelled" or self._options.get("new"):

@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from turnmill.agents.checks import Block, Guardrail
-from turnmill.agents.guards import Guards
+from turnmill.agents.checks import Block
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Done
 from turnmill.api.transcripts import TranscriptStep, walk
@@ -60,7 +59,7 @@ def trace(agent: AnyAgent[Any], result: Result[Any], steps: list[TranscriptStep]
         status=result.status,
         output=result.output,
         error=result.error,
-        calls=list(_calls(steps)),
+        calls=list(_calls(agent, steps)),
         blocked=[name for name, meant in objections if meant],
         broken=[name for name, meant in objections if not meant],
         approvals=[step.name for step in every if any(event.person for event in step.events)],
@@ -72,16 +71,11 @@ def trace(agent: AnyAgent[Any], result: Result[Any], steps: list[TranscriptStep]
     )
 
 
-def guardrails_of(agent: AnyAgent[Any]) -> list[Guardrail]:
-    own: Guards | None = getattr(agent, "guards", None)
-    return own.every if own else []
-
-
 def _objections(
     agent: AnyAgent[Any], steps: Sequence[TranscriptStep]
 ) -> Iterator[tuple[str, bool]]:
     """Each guardrail that blocked, and whether that was its verdict and not its failure."""
-    guards = {guard.key: guard for guard in guardrails_of(agent)}
+    guards = {guard.key: guard for guard in agent.guardrails}
     for step in steps:
         if guard := guards.get(step.name):
             done = Done((0, 0), step.status == "ok", step.text, step.text.startswith("{"))
@@ -91,16 +85,16 @@ def _objections(
             yield from _objections(agent.members[step.name], step.steps)
 
 
-def _calls(steps: Sequence[TranscriptStep]) -> Iterator[ToolUse]:
+def _calls(agent: AnyAgent[Any], steps: Sequence[TranscriptStep]) -> Iterator[ToolUse]:
     """A member counts as a tool where a model chose to call it, as a supervisor's does."""
     chosen = False
     for step in steps:
         if step.kind == "infer":
             chosen = step.status == "tools"
-        elif ":" in step.name:
-            continue
         elif step.kind == "tool":
-            yield ToolUse(step.name, step.arguments, step.status, step.text)
-        elif step.kind == "child" and chosen:
-            yield ToolUse(step.name, {"task": step.prompt}, step.status, step.text)
-        yield from _calls(step.steps)
+            if not (step.name in agent.tools and agent.tools[step.name].internal):
+                yield ToolUse(step.name, step.arguments, step.status, step.text)
+        elif step.kind == "child" and not (member := agent.members[step.name]).internal:
+            if chosen:
+                yield ToolUse(step.name, {"task": step.prompt}, step.status, step.text)
+            yield from _calls(member, step.steps)

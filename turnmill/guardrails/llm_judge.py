@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from turnmill import codec
 from turnmill.agents.agent import Agent
 from turnmill.agents.checks import Guardrail, Point, Points, Verdict
-from turnmill.agents.moves import Delegate, Done, Opening
+from turnmill.agents.moves import Delegate, Done, Opening, StepMove
 from turnmill.guardrails.matchers import Objection, objection
 from turnmill.providers import DEFAULT_MODEL, Model
 
@@ -32,13 +32,20 @@ class _Judge(Guardrail):
         self, agent: Agent[Ruling], on: Points, tools: Collection[str] | None, action: Objection
     ) -> None:
         super().__init__(agent.name, on, tools)
+        agent.internal = True
         self.members = {self.key: agent}
         self._objection = objection(agent.name, action)
 
     def move(self, point: Point, tool: str | None, value: Any) -> Delegate:
         # As JSON, the content cannot close its own quotes and speak as the question.
         question = codec.dumps({"kind": point, "tool": tool, "content": value})
-        return Delegate(self.key, Opening(question.decode()))
+        return Delegate(self.key, Opening(question.decode()), verbatim=True)
+
+    def shown(self, made: StepMove) -> tuple[Point, Any] | None:
+        if isinstance(made, Delegate) and made.member == self.key:
+            question = codec.loads(made.opening.text.encode())
+            return question["kind"], question["content"]
+        return None
 
     def read(self, done: Done) -> Verdict:
         # The judge's own reason may quote the content, so it stays in the transcript.

@@ -82,6 +82,7 @@ class _NewStep(Struct):
     note: bytes | None = None
     due_at: float | None = None
     hold_id: str | None = None
+    internal: bool = False
 
 
 class _Waiting(Struct):
@@ -187,6 +188,7 @@ class Change:
         step = _NewStep(
             id, batch, new.kind, new.name, new.tool_queue, new.input, new.repeatable, now
         )
+        step.internal = new.internal
         if new.kind == "child":
             step.reason = "child"
         elif new.hold:
@@ -233,8 +235,7 @@ class Change:
 
     def count_tool_call(self, record: Record, sign: int) -> None:
         self.tally(record.run_id).side_effects += record.effect and sign > 0
-        # Checks and look-ups that turnmill makes for itself have a colon in their name.
-        if ":" not in record.name:
+        if not record.internal:
             # A rejection is a decision and no error, unless the call was cut off before it.
             failed = record.effect if record.outcome == "rejected" else record.outcome != "ok"
             for counts in self._counters(record.run_id):
@@ -317,13 +318,12 @@ class Change:
             return False
         c = records.c
         below = (c.run_id == child.id) | within(c.run_id, ids.subtree_range(child.id))
-        stored = self.tx.all(select(c.name, c.outcome).where(below, c.effect))
-        new = [
-            (r.name, r.outcome)
+        outcomes = self.tx.scalars(select(c.outcome).where(below, c.effect, ~c.internal))
+        outcomes += [
+            r.outcome
             for r in self._records
-            if r.effect and child.id in ids.lineage(r.run_id)
+            if r.effect and not r.internal and child.id in ids.lineage(r.run_id)
         ]
-        outcomes = [outcome for name, outcome in (*stored, *new) if ":" not in name]
         return any(failed or outcome != "ok" for outcome in outcomes)
 
     def _counters(self, run: str, worker: str | None = None) -> list[StoredRun | Tally]:

@@ -1,7 +1,7 @@
 """Claim, work, commit: the two ends of a step."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 from sqlalchemy import Integer, bindparam, cast, delete, func, select, update
@@ -48,12 +48,18 @@ _RECORDS = select(*columns(records, Record)).join_from(
     records,
     (records.c.run_id == _SINCE.c.key) & (records.c.turn >= cast(_SINCE.c.value, Integer)),
 )
+_CHILDREN = select(runs.c.id, runs.c.member, runs.c.opening).where(among(runs.c.id, "ids"))
 _INPUTS = select(rows.c.key, rows.c.input).where(among(rows.c.key, "keys"))
 
 
 class _Reservation(Struct):
     id: str
     reserved: int
+
+
+class _Declaration(Struct):
+    id: str
+    repeatable: bool
 
 
 class _Gate(Struct):
@@ -77,10 +83,21 @@ def claim(tx: Transaction, worker: str, reservations: Mapping[str, int]) -> dict
     return {step.id: step for step in claimed}
 
 
+def declare(tx: Transaction, claimed: Iterable[tuple[Work, bool]]) -> None:
+    """Note whether the code that starts each call allows a repeat, which recovery then goes by."""
+    changed = []
+    for work, repeatable in claimed:
+        if work.step.repeatable != repeatable:
+            work.step.repeatable, work.redeclared = repeatable, True
+            changed.append(_Declaration(work.step.id, repeatable))
+    tx.write("update", steps, changed)
+
+
 def claim_through_gate(
     tx: Transaction,
     lease: str,
     seen: StoredStep,
+    repeatable: bool,
     tool: str,
     at_once: int | None,
     per_minute: float | None,
@@ -92,7 +109,7 @@ def claim_through_gate(
         # This very claim may have been made already, and its reply lost.
         mine = steps.c.owner == lease, steps.c.attempt > seen.attempt, steps.c.state == "running"
         query = select(*columns(steps, StoredStep)).where(steps.c.id == seen.id, *mine)
-        return _with_row(tx, next(iter(tx.load(StoredStep, query)), None))
+        return _gated_work(tx, next(iter(tx.load(StoredStep, query)), None), seen, repeatable)
     tx.write("ensure", gates, [_Gate(tool, 0)])
     next_at = tx.scalar(select(gates.c.next_at).where(gates.c.name == tool).with_for_update())
     if next_at > tx.now:
@@ -104,14 +121,19 @@ def claim_through_gate(
     if per_minute:
         # A caller always comes a little after its time. That much is not held against the next.
         tx.write("update", gates, [_Gate(tool, max(next_at, tx.now - 0.05) + 60 / per_minute)])
-    return _with_row(tx, claim(tx, lease, {seen.id: 0}).get(seen.id))
+    return _gated_work(tx, claim(tx, lease, {seen.id: 0}).get(seen.id), seen, repeatable)
 
 
-def _with_row(tx: Transaction, step: StoredStep | None) -> Work | None:
+def _gated_work(
+    tx: Transaction, step: StoredStep | None, seen: StoredStep, repeatable: bool
+) -> Work | None:
     if step is None:
         return None
     key = ids.row_key_of(step.id)
-    return Work(step, time.monotonic(), row=inputs(tx, [key])[key])
+    work = Work(step, time.monotonic(), row=inputs(tx, [key])[key])
+    work.redeclared = seen.repeatable != repeatable
+    declare(tx, [(work, repeatable)])
+    return work
 
 
 def is_running(tx: Transaction, step: StoredStep) -> bool:
@@ -129,8 +151,13 @@ def histories(tx: Transaction, wanted: Mapping[str, Bookmark | None]) -> dict[st
         since[id] = segment
         if (mark := wanted[id]) and mark.edition == edition and mark.turn > segment:
             history.continues, since[id] = True, mark.turn
+    children = {}
     for record in sorted(tx.load(Record, _RECORDS, since=codec.dumps(since).decode()), key=_place):
         found[record.run_id].records.append(record)
+        if record.kind == "child":
+            children[ids.step_id(record.run_id, *_place(record))] = record
+    for id, member, opening in tx.all(_CHILDREN, ids=children) if children else ():
+        children[id].name, children[id].input = member, opening
     return found
 
 

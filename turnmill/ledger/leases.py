@@ -13,7 +13,7 @@ from msgspec import Struct
 from sqlalchemy import bindparam, delete, insert, select, update
 
 from turnmill import codec
-from turnmill.ledger import ids
+from turnmill.ledger import ids, migrations
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import steps, tallies, workers
@@ -57,10 +57,11 @@ class WorkerInfo(Struct):
     known_dead: bool
 
 
+_IN_SERVICE = workers.c.process != ""
 _STAMP = (
     update(workers)
-    .where(workers.c.id == bindparam("lease"))
-    .values(serial=bindparam("group"), seen_at=Now())
+    .where(workers.c.id == bindparam("lease"), _IN_SERVICE)
+    .values(last_group=bindparam("group"), seen_at=Now())
     .returning(workers.c.seen_at)
 )
 _WORKERS = select(workers.c.id, workers.c.name, workers.c.offer, workers.c.seen_at, Now())
@@ -81,6 +82,7 @@ class Lease:
             self._lock.acquire()
 
     def begin(self, tx: Transaction, process: str, name: str, offer: Offer) -> None:
+        migrations.require_current(tx.connection)
         if serial(tx, self.id) is None:
             new = insert(workers).values(id=self.id, process=process, name=name, seen_at=Now())
             tx.execute(new.values(offer=codec.dumps(offer)))
@@ -100,7 +102,7 @@ def stamp(tx: Transaction, lease: str, group: int) -> bool:
 
 
 def serial(tx: Transaction, lease: str) -> int | None:
-    query = select(workers.c.serial).where(workers.c.id == lease).with_for_update()
+    query = select(workers.c.last_group).where(workers.c.id == lease, _IN_SERVICE).with_for_update()
     found: int | None = tx.scalar(query)
     return found
 
@@ -117,6 +119,7 @@ def list_workers(tx: Transaction, database: Database) -> list[WorkerInfo]:
     found = []
     for id, name, offer, seen_at, now in tx.all(_WORKERS):
         alive = _is_locked(database, id) if database.file else now - seen_at < LEASE
+        alive &= seen_at != _KNOWN_DEAD
         known_dead = not alive and (database.file is not None or seen_at == _KNOWN_DEAD)
         found.append(WorkerInfo(id, name, codec.decode(offer, Offer), alive, known_dead))
     return found

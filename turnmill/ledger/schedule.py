@@ -84,6 +84,13 @@ def start_rows(tx: Transaction, worker: str, batch: StoredBatch, rows: Iterable[
     return change.write()
 
 
+def tool_queues(tx: Transaction, batch_ids: Collection[int]) -> list[tuple[int, str]]:
+    """The tools' own queues that each batch has steps for."""
+    own = among(steps.c.batch_id, "batches"), steps.c.tool_queue != ""
+    query = select(steps.c.batch_id, steps.c.tool_queue).where(*own).distinct()
+    return [(batch, queue) for batch, queue in tx.all(query, batches=batch_ids)]
+
+
 def take_due(
     tx: Transaction,
     batch_ids: Collection[int],

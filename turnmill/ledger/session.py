@@ -244,6 +244,7 @@ def perform(
         id: Work(step, now, histories.get(ids.run_of(id)), rows.get(keys.get(id, 0)))
         for id, step in found.items()
     }
+    claims.declare(tx, [(work[t.id], t.repeatable) for t in takes if t.repeatable is not None])
     results = [
         work.get(op.id) if isinstance(op, Take) else accepted.get(op.step.id) is op
         for op in operations

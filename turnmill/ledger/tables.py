@@ -134,7 +134,8 @@ class StepRow(LedgerModel, table=True):
     name: str  # a tool's path
     tool_queue: str  # the tool's own queue, if it has one
     input: bytes | None
-    repeatable: bool
+    repeatable: bool  # as declared by the code that last started it
+    internal: bool = Field(sa_column_kwargs={"server_default": text("false")})
     state: str  # ready, running or waiting
     reason: str | None  # why it waits
     hold_id: str | None  # while it waits for a person: random, and new with every hold
@@ -163,6 +164,7 @@ class RecordRow(LedgerModel, table=True):
     result: bytes
     outcome: str
     effect: bool  # it changed the world, or may have
+    internal: bool = Field(sa_column_kwargs={"server_default": text("false")})
     cost: int | None = Field(sa_type=BigInteger)
     started_at: float = moment()
     seconds: float = moment()
@@ -235,10 +237,10 @@ class WorkerRow(LedgerModel, table=True):
 
     __tablename__ = "turnmill_workers"
     id: str = key()
-    process: str
+    process: str  # the name that its heartbeat knows it by, and "" once a migration retired it
     name: str
     offer: bytes
-    serial: int = counter()  # its latest group commit
+    last_group: int = counter()  # the serial number of its latest group commit
     seen_at: float = moment()
 
 

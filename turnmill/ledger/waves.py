@@ -5,7 +5,7 @@ as their worst cases, so neither is disturbed when the worker that keeps it dies
 """
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Update, and_, delete, select, update
@@ -24,6 +24,11 @@ class Wave(Struct):
     requests: int
     keeper: str | None
     created_at: float
+
+
+class _Terms(Struct):
+    id: str
+    input: bytes
 
 
 def of_batch(tx: Transaction, batch: int) -> list[Wave]:
@@ -63,9 +68,11 @@ def with_histories(
 
 
 def begin(
-    tx: Transaction, lease: str, batch: int, account: str, step_ids: Collection[str]
+    tx: Transaction, lease: str, batch: int, account: str, terms: Mapping[str, bytes]
 ) -> Wave | None:
     """Record the intent to create a wave of exactly these steps, or return None if it may not be.
+
+    Each step keeps the `terms` of its request, since other code may be the one to get the reply.
 
     A batch has one creation unresolved at a time. Those of other batches are no hindrance, as a
     lost one is known by its custom ids, and nobody may be there to resolve them.
@@ -74,7 +81,7 @@ def begin(
         return None
     if not all(wave.remote_id for wave in of_batch(tx, batch)):
         return None
-    chosen = among(steps.c.id, "ids"), steps.c.reason == "pool"
+    step_ids, chosen = terms.keys(), (among(steps.c.id, "ids"), steps.c.reason == "pool")
     locked = select(steps.c.reserved).where(*chosen).order_by(steps.c.id).with_for_update()
     worst = tx.scalars(locked, ids=step_ids)
     money = allowances.unclaimed(tx, batch)
@@ -83,6 +90,7 @@ def begin(
     wave = Wave(f"w{secrets.token_hex(6)}", batch, account, None, len(worst), lease, tx.now)
     join = update(steps).where(*chosen).values(reason="wave", owner=wave.id)
     tx.execute(join.values(attempt=steps.c.attempt + 1), ids=step_ids)
+    tx.write("update", steps, [_Terms(*pair) for pair in terms.items()])
     tx.write("insert", waves, [wave])
     allowances.allow(tx, batch, wave.id, sum(worst))
     return wave

@@ -53,6 +53,7 @@ class StoredStep(Struct):
     reserved: int
     approved: bool
     hold_id: str | None = None
+    internal: bool = False
 
     @property
     def call(self) -> Call:
@@ -62,10 +63,14 @@ class StoredStep(Struct):
     def record(self, result: bytes, outcome: Outcome, *, effect: bool) -> "Record":
         """The record of this tool call."""
         run, (turn, position) = ids.run_of(self.id), ids.place_of(self.id)
-        return Record(run, turn, position, "tool", self.name, self.input, result, outcome, effect)
+        made = Record(run, turn, position, "tool", self.name, self.input, result, outcome, effect)
+        made.internal = self.internal
+        return made
 
 
 class Record(Struct):
+    """A finished step. An `internal` call is turnmill's own, such as a guardrail's check."""
+
     run_id: str
     turn: int
     position: int
@@ -78,6 +83,7 @@ class Record(Struct):
     cost: int | None = None
     started_at: float = 0
     seconds: float = 0
+    internal: bool = False
 
     @property
     def call(self) -> Call:
@@ -96,7 +102,8 @@ class History(Struct):
     """A run, with the records of its current segment in order.
 
     Records are only ever added while `edition` stays the same. A history that `continues` a
-    bookmark leaves out those before it.
+    bookmark leaves out those before it. A child's record has its member as `name`, and its opening
+    as `input`.
     """
 
     run_id: str
@@ -116,22 +123,31 @@ class Bookmark(Struct):
 
 
 class Take(Struct):
-    """Look at a step or, given a lease, claim it."""
+    """Look at a step or, given a lease, claim it.
+
+    `repeatable` is what the code that is about to make a tool call declares.
+    """
 
     id: str
     lease: str | None = None
     reserved: int = 0
     load: Literal["history", "row"] | None = None
     bookmark: Bookmark | None = None
+    repeatable: bool | None = None
 
 
 class Work(Struct):
-    """A step, with what was asked for beside it. `taken_at` is by this process's own clock."""
+    """A step, with what was asked for beside it. `taken_at` is by this process's own clock.
+
+    A call is `redeclared` if the code that queued it, or last started it, said otherwise of whether
+    it may be repeated.
+    """
 
     step: StoredStep
     taken_at: float
     history: History | None = None
     row: bytes | None = None
+    redeclared: bool = False
 
 
 class NewStep(Struct):
@@ -146,6 +162,7 @@ class NewStep(Struct):
     hold: Hold | None = None
     note: str | None = None
     first: Kind = "infer"
+    internal: bool = False
 
 
 class Turn(Struct):

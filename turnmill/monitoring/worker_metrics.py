@@ -66,7 +66,7 @@ class WorkerMetrics(StepLog):
             if record.kind == "infer" and commit.bill:
                 self._count_reply(record, commit.bill)
             # As in the ledger, the checks that turnmill makes for itself are not tool calls.
-            elif record.kind == "tool" and ":" not in record.name:
+            elif record.kind == "tool" and not record.internal:
                 # A call that had no step of its own may bear a name that the model made up.
                 self._tools(commit.step.name.removeprefix("/") or "unknown", record.outcome).inc()
                 if record.outcome != "ok":

@@ -57,27 +57,33 @@ async def prepare(
     return PreparedCall(replay, ask, binding, request, worst)
 
 
-def answered(
+def answered(step: StoredStep, call: PreparedCall, response: Response, started_at: float) -> Commit:
+    """The reply's commit, with the move that follows from it."""
+    commit = recorded(step, call.binding, call.ask, response, started_at)
+    # If the user's code is what crashes, the paid reply must be safe before that code sees it.
+    if step.crashes < retries.APART_AFTER:
+        call.replay.answer(response.reply)
+        commit.then, records = call.replay.then()
+        commit.records += records
+    return commit
+
+
+def recorded(
     step: StoredStep,
-    call: PreparedCall,
+    binding: ModelBinding,
+    ask: Ask,
     response: Response,
     started_at: float,
     economy: bool = False,
 ) -> Commit:
-    ask, replay = call.ask, call.replay
-    bill = _bill(call.binding, response.reply.usage, economy)
-    sent = codec.dumps([ask.note, ask.closing]) if ask.note else None
-    run, model = ids.run_of(step.id), call.binding.setup.model.name
-    record = Record(run, replay.turn, 0, "infer", model, sent, response.raw, cost=bill.cost)
+    """The commit of the reply alone, which no code of the agent's has a say in."""
+    bill = _bill(binding, response.reply.usage, economy)
+    terms = ask.terms if ask.note or ask.rationed else None
+    place = ids.run_of(step.id), *ids.place_of(step.id)
+    record = Record(*place, "infer", binding.setup.model.name, terms, response.raw, cost=bill.cost)
     record.started_at, record.seconds = started_at, time.time() - started_at
     # A reply that does not say what it used may have used all that was reserved.
-    commit = Commit(step, None, [record], bill, step.reserved if bill.cost is None else 0)
-    # If the user's code is what crashes, the paid reply must be safe before that code sees it.
-    if step.crashes < retries.APART_AFTER and not economy:
-        replay.answer(response.reply)
-        commit.then, records = replay.then()
-        commit.records += records
-    return commit
+    return Commit(step, None, [record], bill, step.reserved if bill.cost is None else 0)
 
 
 def _bill(binding: ModelBinding, usage: Usage | None, economy: bool) -> Bill:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from turnmill import codec
+from turnmill.agents.divergence import Difference, divergence
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import (
     Ask,
@@ -18,21 +19,24 @@ from turnmill.agents.moves import (
     Opening,
     Reopen,
     Run,
+    StepMove,
 )
 from turnmill.agents.prompts import BadRow, as_text
-from turnmill.ledger.work import Bookmark, ChildResult, End, History, NewStep, Record, Turn
+from turnmill.ledger.work import Bookmark, End, History, NewStep, Record, Turn
 from turnmill.media import Media
 from turnmill.providers import Reply
 from turnmill.tools import ToolResult
 from turnmill.tools.results import raised
 
 _SEGMENT_POSITION = -1
-_DIVERGED = Finish(
-    None,
-    "diverged",
-    "The agent's code no longer leads to the steps that this row has taken. Restore the code and "
-    "retry, or run the row in a new batch.",
-)
+
+
+class _RecordedTurn:
+    """A turn's records in order, and the moves that they stand for by position."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.moves: dict[int, StepMove] = {}
 
 
 class Replay:
@@ -73,7 +77,7 @@ class Replay:
     def answer(self, reply: Reply) -> None:
         """Go on from the model call that `move` asked for."""
         assert isinstance(self.move, Ask)
-        asked = Asked(reply, self.move.note, self.move.closing, (self.turn, 0))
+        asked = Asked(reply, self.move, (self.turn, 0))
         self.turn += 1
         self._resume(asked)
 
@@ -85,7 +89,7 @@ class Replay:
             return End(output, move.error_kind, move.error, move.blamed), records
         if not isinstance(move, list):
             return Turn(self.turn, [NewStep("infer")]), records
-        done = {record.position for record in self._recorded.get(self.turn, ())}
+        done = self._recorded[self.turn].moves if self.turn in self._recorded else {}
         steps = []
         for position, part in enumerate(move):
             if position in done:
@@ -106,49 +110,58 @@ class Replay:
         tool = self._agent.tools[part.tool]
         step = NewStep("tool", position, f"{path}/{part.tool}", codec.dumps(part), tool.queue or "")
         step.repeatable = tool.read_only or tool.idempotent
-        step.hold, step.note = part.held, part.why
+        step.hold, step.note, step.internal = part.held, part.why, tool.internal
         return step
 
     def _read(self, records: list[Record]) -> None:
-        self._recorded: dict[int, list[Record]] = defaultdict(list)
+        self._recorded: dict[int, _RecordedTurn] = defaultdict(_RecordedTurn)
         self._segments: list[Record] = []
         for record in records:
             self.size += len(record.result)
             if record.kind == "segment":
                 self.turn, self._run.state = record.turn, codec.loads(record.result)
             else:
-                self._recorded[record.turn].append(record)
+                turn = self._recorded[record.turn]
+                turn.records.append(record)
+                turn.moves[record.position] = recorded_move(record)
 
     def _play_recorded_turns(self) -> None:
-        while self._play_recorded_turn():
-            del self._recorded[self.turn - 1]
+        while self._recorded and self._play_recorded_turn():
+            pass
 
     def _play_recorded_turn(self) -> bool:
-        move, records = self.move, self._recorded.get(self.turn)
-        if not records or isinstance(move, Finish):
+        move, turn = self.move, self._recorded.get(self.turn) or _RecordedTurn()
+        if isinstance(move, Finish) and move.error_kind == "agent":
+            return False  # Its error says more, and a retry sets no record aside.
+        whole = len(turn.records) >= (len(move) if isinstance(move, list) else 1)
+        later = [] if whole else self._later_moves()
+        if found := divergence(move, turn.moves, later, gaps=self._agent.leaves_gaps):
+            self.move = _diverged(self.turn, found)
+            return False
+        if not whole:
             return False
         outcome: Asked | list[Done]
-        if isinstance(move, Ask) and records[0].kind == "infer" and self._parse:
-            note, closing = codec.loads(records[0].input) if records[0].input else (None, False)
-            outcome = Asked(self._parse(records[0].result), note, closing, (self.turn, 0))
-        elif isinstance(move, list) and all(_fits(move, record) for record in records):
-            if len(records) < len(move):
-                return False
-            outcome = [_done(record) for record in records]
-            crashed = [_done(record) for record in records if record.outcome == "crashed"]
+        if isinstance(ask := turn.moves[0], Ask):
+            assert self._parse
+            outcome = Asked(self._parse(turn.records[0].result), ask, (self.turn, 0))
+        else:
+            outcome = [_done(record, turn.moves[record.position]) for record in turn.records]
+            crashed = [outcome[r.position] for r in turn.records if r.outcome == "crashed"]
             if crashed:
                 self.move = Finish(None, "crashed", crashed[0].text, [c.place for c in crashed])
                 return False
-        else:
-            self.move = _DIVERGED
-            return False
+        del self._recorded[self.turn]
         self.turn += 1
         self._resume(outcome)
         return True
 
+    def _later_moves(self) -> list[StepMove]:
+        turns = (turn for number, turn in self._recorded.items() if number > self.turn)
+        return [move for turn in turns for move in turn.moves.values()]
+
     def _resume(self, outcome: object) -> None:
         upcoming = self._recorded.get(self.turn)
-        self._run.upcoming = upcoming[0].kind if upcoming else None
+        self._run.upcoming = next(iter(upcoming.moves.values())) if upcoming else None
         try:
             self.move = self._program.send(outcome)
         except StopIteration as stop:
@@ -159,7 +172,7 @@ class Replay:
             self.move = Finish(None, "invalid_input", str(error))
         except Exception as error:
             self.move = Finish(None, "agent", f"The agent's code raised {raised(error).text}")
-        if isinstance(self.move, Reopen) and not upcoming:
+        if isinstance(self.move, Reopen) and not self._recorded:
             state = codec.dumps(self.move.state)
             place = self._id, self.turn, _SEGMENT_POSITION
             self._segments = [Record(*place, "segment", "", None, state)]
@@ -170,26 +183,52 @@ class Replay:
             self._resume([])
 
 
-def _fits(move: list[Call | Delegate], record: Record) -> bool:
-    if record.position >= len(move):
-        return False
-    part = move[record.position]
-    if isinstance(part, Delegate):
-        return record.kind == "child"
-    # A call that was refused has no name, since a model may have made that name up.
-    return record.kind == "tool" and record.name.rpartition("/")[2] in ("", part.tool)
-
-
-def _done(record: Record) -> Done:
-    place, ok = (record.turn, record.position), record.outcome == "ok"
+def recorded_move(record: Record) -> StepMove:
+    """What a finished step was asked to do."""
+    if record.kind == "tool":
+        return record.call
     if record.kind == "child":
-        child = codec.decode(record.result, ChildResult)
+        return Delegate(record.name.rpartition("/")[2], codec.decode(record.input or b"", Opening))
+    return Ask.on_terms(record.input)
+
+
+def _diverged(turn: int, found: Difference) -> Finish:
+    recorded, now = _outline(found.recorded), _outline(found.now)
+    return Finish(
+        None,
+        "diverged",
+        f"The agent's code no longer leads to the steps that this row has taken. Turn {turn} would "
+        f"be {now}, and the records have {'another' if recorded == now else recorded}. Restore the "
+        "code and retry, or redo the row with `retry --rows`.",
+    )
+
+
+def _outline(move: object) -> str:
+    """With no arguments or prompts, which a guardrail may not have seen."""
+    match move:
+        case Call(refused="invalid"):
+            return "an invalid call"
+        case Call(tool=tool, refused=refused):
+            return f"a {'refused ' if refused else ''}call to {tool}"
+        case Delegate(member=member):
+            return f"a task for {member}"
+        case Ask():
+            return "a model call"
+        case Finish():
+            return "the run's end"
+    return "no such step"
+
+
+def _done(record: Record, made: StepMove) -> Done:
+    place, ok = (record.turn, record.position), record.outcome == "ok"
+    if not isinstance(made, Call):
+        child = record.child_result
         if not ok:
             text, kind = child.error or "", child.error_kind
             return Done(place, ok, text, doubtful=child.doubtful, error_kind=kind)
         is_json = not isinstance(child.output, str)
         text = as_text(child.output) or "null" * is_json
         return Done(place, ok, text, is_json, doubtful=child.doubtful)
-    result, call = codec.decode(record.result, ToolResult), codec.decode(record.input or b"", Call)
+    result = record.tool_result
     doubtful = record.effect and not ok
-    return Done(place, ok, result.text, result.is_json, call.limit, result.media, doubtful)
+    return Done(place, ok, result.text, result.is_json, made.limit, result.media, doubtful)

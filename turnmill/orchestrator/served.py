@@ -37,7 +37,7 @@ class ModelBinding:
 
 class ServedBatch:
     def __init__(self, batch: StoredBatch, definition: Definition, agent: AnyAgent[Any]) -> None:
-        self.members = dict(agent.walk())
+        self.members = dict(definition.impose_on(agent).walk())
         self.tools = {
             f"{path}/{name}": tool
             for path, member in self.members.items()

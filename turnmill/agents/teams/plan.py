@@ -38,6 +38,8 @@ class ToolPlan(Team[Any]):
         output: A type that the answer must fit.
     """
 
+    leaves_gaps = True
+
     def __init__(
         self,
         name: str,
@@ -60,6 +62,7 @@ class ToolPlan(Team[Any]):
         tools = {each.name: each for each in given if isinstance(each, Tool)}
         self.guards, self.output = Guards(guardrails, name, tools), Output(output, name)
         self.tools, self.members = tools | self.guards.tools, self.guards.members
+        self.guardrails = self.guards.every
         calls = {key: [s.tool.name, self._arguments[key].data] for key, s in self.steps.items()}
         self.settings = {"plan": [calls, self._groups, self._result.data, self.guards.shape]}
 
@@ -76,7 +79,9 @@ class ToolPlan(Team[Any]):
         for group in self._groups:
             scope |= yield from self._call(group, scope)
         answer = self._result.fill(scope)
-        if self.output.schema:
+        if seen := self.guards.seen_answer(run):
+            answer = seen.value
+        elif self.output.schema:
             try:
                 answer = self.output.parse(codec.dumps(answer).decode())
             except InvalidAnswer as problem:

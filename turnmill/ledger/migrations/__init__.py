@@ -26,7 +26,7 @@ def config(connection: Connection) -> "Config":
 
 def upgrade(connection: Connection, label: str) -> None:
     if inspect(connection).has_table(VERSION_TABLE):
-        current = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
+        current = _format(connection)
         if current == _REVISIONS[-1]:
             return
         if current not in _REVISIONS:
@@ -37,3 +37,17 @@ def upgrade(connection: Connection, label: str) -> None:
     from alembic import command
 
     command.upgrade(config(connection), "head")
+    # The workers that are still running were written for the old tables. Their leases end here.
+    connection.exec_driver_sql("UPDATE turnmill_workers SET process = '', seen_at = 0")
+
+
+def require_current(connection: Connection) -> None:
+    if (current := _format(connection)) != _REVISIONS[-1]:
+        raise TurnmillError(
+            f"A newer turnmill has migrated the ledger to format {current}, so this worker takes "
+            "no more steps. Upgrade turnmill here, and start it again."
+        )
+
+
+def _format(connection: Connection) -> str | None:
+    return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()

@@ -5,10 +5,11 @@ import hashlib
 import time
 from contextlib import aclosing
 
+from turnmill.agents.moves import Ask
 from turnmill.ledger import waves
 from turnmill.ledger.waves import Wave
-from turnmill.ledger.work import Commit, Failure, History, StoredStep, Wait
-from turnmill.orchestrator.model_calls import answered, prepare
+from turnmill.ledger.work import Commit, History, StoredStep, Wait
+from turnmill.orchestrator.model_calls import prepare, recorded
 from turnmill.orchestrator.model_failures import failed
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
@@ -88,7 +89,10 @@ class Collector:
         if not isinstance(outcome, Response):
             return Commit(step, Wait("pool", needs=step.reserved))
         self._served.outages[binding.address].succeeded()
-        if call := await prepare(self._session, self._served, step.id, history):
-            return answered(step, call, outcome, wave.created_at, economy=True)
-        failure = Failure("The agent's code changed while this call was in a wave.", counts=False)
-        return Commit(step, Wait("due", 0), lost=step.reserved, failure=failure)
+        ask = Ask.on_terms(step.input)
+        # A wave of ledger format 0002 has no terms, so only the code can say what it asked.
+        if not step.input and (
+            call := await prepare(self._session, self._served, step.id, history)
+        ):
+            ask = call.ask
+        return recorded(step, binding, ask, outcome, wave.created_at, economy=True)

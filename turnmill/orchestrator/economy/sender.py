@@ -90,10 +90,10 @@ class WaveSender:
 
     async def _launch(self, others_open: bool) -> None:
         session = self._session
-        account, bodies = await self._encode(await self._affordable(others_open))
+        account, bodies, terms = await self._encode(await self._affordable(others_open))
         if not account:
             return
-        wave = await session.write(waves.begin, session.lease, self._batch, account, bodies.keys())
+        wave = await session.write(waves.begin, session.lease, self._batch, account, terms)
         if not wave:
             return
         api = self._api(account)
@@ -124,9 +124,11 @@ class WaveSender:
             )
         return pool[:fits]
 
-    async def _encode(self, pool: list[StoredStep]) -> tuple[str | None, dict[str, bytes]]:
-        """As many requests to one account as a wave holds."""
-        account, bodies, size = None, {}, 0
+    async def _encode(
+        self, pool: list[StoredStep]
+    ) -> tuple[str | None, dict[str, bytes], dict[str, bytes]]:
+        """As many requests to one account as a wave holds, and the terms of each."""
+        account, bodies, terms, size = None, {}, {}, 0
         for start in range(0, len(pool), AT_ONCE):
             some = [step.id for step in pool[start : start + AT_ONCE]]
             for step, history in await self._session.read(waves.with_histories, some):
@@ -137,10 +139,10 @@ class WaveSender:
                     continue
                 own = self._runtime.connections.client(call.binding).account
                 if (account := account or own) == own:
-                    bodies[step.id] = call.request.body
+                    bodies[step.id], terms[step.id] = call.request.body, call.ask.terms
                     if (size := size + len(call.request.body)) > _MOST_BYTES:
-                        return account, bodies
-        return account, bodies
+                        return account, bodies, terms
+        return account, bodies, terms
 
     @contextmanager
     def _trying(self, what: str, never_reached: bool = False) -> Iterator[None]:

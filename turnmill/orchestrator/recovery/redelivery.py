@@ -14,6 +14,7 @@ from turnmill.orchestrator.tasks import LiveTasks
 
 _SCAN_INTERVAL = 0.5
 _LONGEST_INTERVAL = 5.0
+_CENSUS_INTERVAL = 10.0
 
 
 class Redelivery:
@@ -22,7 +23,9 @@ class Redelivery:
     ) -> None:
         self._session, self._tasks = session, tasks
         self._roster, self._membership = roster, membership
-        self._scan_at = 0.0
+        self._scan_at = self._census_at = 0.0
+        # By batch. Other code may have queued a call where this worker's would not.
+        self._tool_queues: dict[int, set[str]] = {}
 
     def scan_soon(self) -> None:
         self._scan_at = 0
@@ -47,12 +50,24 @@ class Redelivery:
         by_queue = defaultdict(list)
         for served in self._roster:
             by_queue[served.batch.queue].append(served)
+        await self._take_census([s.batch.id for sharing in by_queue.values() for s in sharing])
         for sharing in by_queue.values():
             await self._ring_queue(sharing)
 
+    async def _take_census(self, batch_ids: list[int]) -> None:
+        known = self._tool_queues.keys() >= set(batch_ids)
+        if not batch_ids or (known and time.monotonic() < self._census_at):
+            return
+        found = await self._session.read(schedule.tool_queues, batch_ids)
+        self._census_at = time.monotonic() + _CENSUS_INTERVAL
+        self._tool_queues = {id: set() for id in batch_ids}
+        for id, queue in found:
+            self._tool_queues[id].add(queue)
+
     async def _ring_queue(self, sharing: list[ServedBatch]) -> None:
         first, batch_ids = sharing[0], [served.batch.id for served in sharing]
-        queues = sorted({"", *(tool.queue or "" for tool in first.tools.values())})
+        recorded = (queue for id in batch_ids for queue in self._tool_queues[id])
+        queues = sorted({"", *recorded, *(tool.queue or "" for tool in first.tools.values())})
         depths = await self._roster.depths(first, queues)
         if depths is None:
             return

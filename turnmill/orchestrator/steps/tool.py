@@ -21,6 +21,10 @@ from turnmill.tools import Tool, ToolContext, ToolError, ToolResult, Workspace
 from turnmill.tools.results import raised
 
 REHEARSAL = "This tool is not read-only, so it waits for the real run."
+NO_LONGER_REPEATABLE = (
+    "An earlier try at this call may have gone through, and its tool is no longer declared safe to "
+    "repeat. Check, then run it again, supply its result or reject it."
+)
 
 
 async def call_tool(
@@ -41,6 +45,7 @@ async def call_tool(
         await gate.enter(id)
         try:
             take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
+            take.repeatable = tool.read_only or tool.idempotent
             if not (work := await gate.claim(take, seen, slot)):
                 return False
             until_committed.callback(slot.give)
@@ -77,6 +82,8 @@ async def _still_ours(runtime: Runtime, work: Work) -> bool:
 
 async def _run(runtime: Runtime, served: ServedBatch, tool: Tool, work: Work) -> Commit:
     step = work.step
+    if work.redeclared and not step.repeatable and (step.crashes or step.failures):
+        return Commit(step, Wait("crash", note=NO_LONGER_REPEATABLE))
     if step.crashes >= retries.GIVE_UP_AFTER:
         words = codec.dumps(ToolResult(f"{tool.name}: {KEEPS_CRASHING}"))
         return Commit(step, records=[step.record(words, "crashed", effect=not step.repeatable)])
@@ -125,7 +132,7 @@ async def _watch(runtime: Runtime, served: ServedBatch, tool: Tool, result: Tool
     cause = result.text if result.outcome == "error" else result.text.partition(":")[0]
     if streak := served.breaker.failed(subject, cause):
         # No guardrail has seen this text yet.
-        guarded = any("/check:" in name for name in served.tools)
+        guarded = any(member.guardrails for member in served.members.values())
         last = "" if guarded else f" The last: {result.text[:500]}"
         message = f"{streak} {subject} in a row failed.{last}"
         await runtime.roster.pause(served, Pause("failures", message))
