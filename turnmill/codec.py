@@ -12,14 +12,22 @@ import msgspec
 T = TypeVar("T")
 Json = dict[str, Any]
 
-_encode = msgspec.json.Encoder().encode
+
+def _plain(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return str.__str__(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def dumps(value: object) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
+        plain = msgspec.to_builtins(value, enc_hook=_plain)
+        return json.dumps(plain, separators=(",", ":")).encode()
 
 
 def loads(data: bytes) -> Any:

@@ -175,11 +175,11 @@ def test_a_corrected_price_reaches_a_worker_that_is_already_running(stage):
     assert (working.result(1).cost_usd, working.result(40).cost_usd) == (0.001, 0.1)
 
 
-def test_a_row_whose_cost_has_no_bound_fails_alone_under_a_budget(stage):
+def test_a_damaged_pdf_whose_cost_has_no_bound_fails_alone_under_a_budget(stage):
     provider = stage.simulate(["done"])
     (stage.folder / "torn.pdf").write_bytes(b"%PDF-1.7 and nothing more")
     model = Model("anthropic:own", price=Price(input=1, output=1))
     rows = [{"prompt": "a", "attachments": "torn.pdf"}, {"prompt": "b", "attachments": ""}]
     torn, plain = turnmill.run(Agent("a", model=model, attachments="."), rows, budget=5).results()
-    assert "its cost has no bound" in torn.error.message
+    assert "'torn.pdf' is a damaged PDF" in torn.error.message
     assert (plain.status, provider.stats.calls) == ("succeeded", 1)

@@ -1,13 +1,25 @@
+import io
 import os
 
 import pytest
+from pypdf import PdfWriter
 
 from turnmill.errors import InputError
 from turnmill.media import Media
 from turnmill.rows import load_attachments
 
+
+def pdf(password=None):
+    writer = PdfWriter()
+    writer.add_blank_page(10, 10)
+    if password:
+        writer.encrypt(password)
+    writer.write(file := io.BytesIO())
+    return file.getvalue()
+
+
 PNG = Media("image/png", b"\x89PNG\r\n\x1a\n...")
-PDF = Media("application/pdf", b"%PDF-1.7...")
+PDF = Media("application/pdf", pdf())
 
 
 @pytest.fixture
@@ -21,8 +33,10 @@ def folder(tmp_path):
     (tmp_path / "private.pdf").write_bytes(PDF.data)
     (folder / "link.pdf").symlink_to(tmp_path / "private.pdf")
     os.mkfifo(folder / "pipe.pdf")
-    with (folder / "large.pdf").open("wb") as file:
-        file.write(PDF.data)
+    (folder / "torn.pdf").write_bytes(PDF.data[:100])
+    (folder / "locked.pdf").write_bytes(pdf("secret"))
+    with (folder / "large.png").open("wb") as file:
+        file.write(PNG.data)
         file.truncate(11_000_000)
     return folder
 
@@ -55,7 +69,9 @@ def test_a_cell_names_files_whose_content_gives_their_type(folder, cell, expecte
         ("pipe.pdf", "is not a file"),
         ("a\0.pdf", "cannot be read"),
         ("text.png", "is not a PNG"),
-        ("large.pdf; large.pdf", "limit of 20 MB"),
+        ("torn.pdf", "'torn.pdf' is a damaged PDF"),
+        ("locked.pdf", "'locked.pdf' has a password"),
+        ("large.png; large.png", "limit of 20 MB"),
         (["a.jpg"] * 101, "at most 100 files"),
         (42, "are file names"),
     ],

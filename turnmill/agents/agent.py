@@ -84,7 +84,7 @@ class Agent(AnyAgent[OutputT]):
             positive(name, "max_run_tokens", max_run_tokens)
         self.sees_attachments = attachments is not None
         if attachments is not None:
-            self.attachments = Path(attachments), attachments_column
+            self.attachments = Path(attachments).absolute(), attachments_column
         self.history, self.summarise, self.memory = history, summarise, memory
 
         given = flatten([tools, memory.tools if memory else ()])

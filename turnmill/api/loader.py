@@ -1,19 +1,18 @@
 """Turning rows into prompts, and storing them in short transactions."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from turnmill import codec
+from turnmill.agents.intake import Intake
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Opening
-from turnmill.agents.prompts import BadRow
 from turnmill.errors import InputError
 from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.workspaces import Blob
-from turnmill.rows import Row, find_column, load_attachments
+from turnmill.rows import Row
 
 _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 4_000_000
@@ -23,7 +22,7 @@ class Loader:
     """Checks the rows that a batch already has against the input, and stores the rest unseen."""
 
     def __init__(self, database: Database, batch: StoredBatch, agent: AnyAgent[Any]) -> None:
-        self._database, self._batch, self._agent = database, batch, agent
+        self._database, self._batch, self._intake = database, batch, Intake(agent)
         self._inputs: list[Input] = []
         self._blobs: dict[str, Blob] = {}
         self._bytes = 0
@@ -51,23 +50,11 @@ class Loader:
         return count
 
     def _open(self, row: Row) -> Opening:
-        try:
-            opening = self._agent.open(row.data)
-        except BadRow as error:
-            return Opening("", problem=str(error))
-        if self._agent.attachments:
-            folder, name = self._agent.attachments
-            column = find_column(row.data, name)
-            try:
-                files = load_attachments(folder, row.data[column]) if column else []
-            except InputError as error:
-                raise InputError(f"{row.place}: {error}") from None
-            for file in files:
-                digest = hashlib.sha256(file.data).hexdigest()
-                opening.attachments.append((file.type, digest))
-                if digest not in self._blobs:
-                    self._blobs[digest] = Blob(self._batch.id, digest, file.data)
-                    self._bytes += len(file.data)
+        opening, files = self._intake.open(row)
+        for digest, data in files.items():
+            if digest not in self._blobs:
+                self._blobs[digest] = Blob(self._batch.id, digest, data)
+                self._bytes += len(data)
         return opening
 
     def _compare(self, row: Row, number: int, new: Input, old: Input) -> None:

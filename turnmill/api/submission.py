@@ -100,7 +100,7 @@ def record(
     )
     rows: Iterator[Row] = islice(reader, options.get("limit"))
     first = next(rows)
-    name = options.get("name") or _default_name(agent.name, reader, first, source)
+    name = options.get("name") or _default_name(agent.name, reader, first)
     if not _NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot be a batch's name. Use letters, digits, -, _ and dots.")
 
@@ -142,7 +142,8 @@ def record(
                 batches.amend(
                     tx, batch.id, columns=codec.dumps([*dict.fromkeys(columns)]), **stored
                 )
-                _activate(tx, batch.id, options, budget, rehearsal, _path_of(source))
+                batches.amend(tx, batch.id, column_types=reader.types)
+                _activate(tx, batch.id, options, budget, rehearsal, reader.location)
                 made = batches.get(tx, batch.id)
         except BaseException:
             _undo(database, batch)
@@ -159,16 +160,10 @@ def _check_range(options: SubmitOptions, name: str, most: int) -> None:
         raise InputError(f"The {name} must be a whole number from 1 to {most:,}, not {value!r}.")
 
 
-def _path_of(source: Source) -> str | None:
-    if not isinstance(source, str | os.PathLike) or os.fspath(source) == "-":
-        return None
-    return os.path.realpath(os.path.expanduser(source))  # noqa: PTH111  As `read_rows` does.
-
-
-def _default_name(agent: str, reader: Rows, first: Row, source: Source) -> str:
+def _default_name(agent: str, reader: Rows, first: Row) -> str:
     stem = re.sub(r"[^\w-]+", "-", reader.name).strip("-")[:100]
     name = f"{agent}-{stem or 'rows'}"
-    if _path_of(source):
+    if reader.location:
         return name
     # Rows that come from no file are told apart by their first, so that more can be appended.
     return f"{name}-{hashlib.sha256(codec.dumps(first.data)).hexdigest()[:8]}"

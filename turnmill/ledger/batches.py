@@ -17,6 +17,7 @@ from turnmill.ledger.tables import batches, blobs, exports, rows
 from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
 from turnmill.ledger.work import Kind
 from turnmill.ledger.workspaces import Blob
+from turnmill.rows import ColumnTypes
 
 MAX_ROWS = 999_999_999
 _PAGE = 1000
@@ -107,6 +108,11 @@ def definition(tx: Transaction, id: int) -> Definition:
 def input_columns(tx: Transaction, id: int) -> list[str]:
     stored = tx.scalar(select(batches.c["columns"]).where(batches.c.id == id))
     return codec.decode(stored, list[str])
+
+
+def column_types(tx: Transaction, id: int) -> ColumnTypes:
+    stored = tx.scalar(select(batches.c.column_types).where(batches.c.id == id))
+    return codec.decode(stored, ColumnTypes) if stored else ColumnTypes()
 
 
 def amend(tx: Transaction, id: int, **values: object) -> None:

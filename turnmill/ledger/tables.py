@@ -58,6 +58,7 @@ class BatchRow(LedgerModel, table=True):
     first_step: str
     options: bytes
     columns: bytes
+    column_types: bytes | None
     state: str  # loading, active, ended, paused, cancelled or deleting
     pause: bytes | None
     priority: int

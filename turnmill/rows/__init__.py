@@ -1,18 +1,24 @@
 """Rows in from files, frames and iterables; results out to files."""
 
-from turnmill.rows.attachments import load_attachments
-from turnmill.rows.columns import find_column
+from turnmill.rows.attachments import UnusableFile, attachments_of, load_attachments
+from turnmill.rows.cell_types import ColumnTypes
+from turnmill.rows.columns import Field, find_column
 from turnmill.rows.folders import write_folders
 from turnmill.rows.reader import Rows, read_rows
-from turnmill.rows.records import Result, Row, RowError, Status
+from turnmill.rows.records import FormattedValues, Result, Row, RowError, Status
 from turnmill.rows.writer import check_capacity, check_destination, write_lines, write_results
 
 __all__ = [
+    "ColumnTypes",
+    "Field",
+    "FormattedValues",
     "Result",
     "Row",
     "RowError",
     "Rows",
     "Status",
+    "UnusableFile",
+    "attachments_of",
     "check_capacity",
     "check_destination",
     "find_column",

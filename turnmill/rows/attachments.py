@@ -1,5 +1,6 @@
 """The images and PDFs that a row names, from one folder and nowhere else."""
 
+import io
 import json
 import os
 import re
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from turnmill.errors import InputError
 from turnmill.media import Media
+from turnmill.rows.columns import find_column
+from turnmill.rows.records import Row
 
 MAX_FILES = 100
 # In base64 this is 27 MB, which leaves room for the prompt in a request of 32 MB.
@@ -21,12 +24,30 @@ _SIGNATURES = {
 }
 
 
+class UnusableFile(InputError):
+    """The file is there, but no model can be sent it. Only its row fails."""
+
+
+def attachments_of(row: Row, named_in: tuple[Path, str] | None) -> list[Media]:
+    """The file that the row stands for, or else those that its column names in the folder."""
+    if row.file:
+        return [_load(row.file.parent, row.file.name, MAX_BYTES)]
+    if not named_in or (column := find_column(row.data, named_in[1])) is None:
+        return []
+    try:
+        return load_attachments(named_in[0], row.data[column])
+    except UnusableFile:
+        raise
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from None
+
+
 def load_attachments(folder: Path, value: object) -> list[Media]:
     """The files that a cell names: none, one, a list, or several with separators between them."""
     root = Path(os.path.realpath(folder))
     names = _names(root, value)
     if len(names) > MAX_FILES:
-        raise InputError(f"A row can attach at most {MAX_FILES} files. Split it into several rows.")
+        raise UnusableFile(f"A row can attach at most {MAX_FILES} files. Split the row.")
     attached: list[Media] = []
     room = MAX_BYTES
     for name in names:
@@ -72,13 +93,29 @@ def _load(root: Path, name: str, room: int) -> Media:
             data = file.read(min(path.stat().st_size, room + 1))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "it is not a valid file name")
-        raise InputError(f"{subject} cannot be read: {reason}.") from None
+        raise UnusableFile(f"{subject} cannot be read: {reason}.") from None
     if len(data) > room:
-        raise InputError(
+        raise UnusableFile(
             f"{subject} takes the row past its limit of {MAX_BYTES // 10**6} MB of attachments. "
             "Shrink the files or split the row."
         )
     for kind, signature in _SIGNATURES.items():
         if signature.match(data):
+            if kind == "application/pdf":
+                _check_pdf(data, subject)
             return Media(kind, data)
-    raise InputError(f"{subject} is not a PNG, JPEG, GIF, WebP or PDF file. Convert it to one.")
+    raise UnusableFile(f"{subject} is not a PNG, JPEG, GIF, WebP or PDF file. Convert it to one.")
+
+
+def _check_pdf(data: bytes, subject: str) -> None:
+    from pypdf import PdfReader
+    from pypdf.errors import FileNotDecryptedError
+
+    try:
+        pages = len(PdfReader(io.BytesIO(data)).pages)
+    except FileNotDecryptedError:
+        raise UnusableFile(f"{subject} has a password. Save a copy without it.") from None
+    except Exception as error:  # A damaged file can make pypdf raise nearly anything.
+        raise UnusableFile(f"{subject} is a damaged PDF ({error}). Save it again.") from None
+    if not pages:
+        raise UnusableFile(f"{subject} is a PDF with no pages.")

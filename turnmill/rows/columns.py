@@ -1,14 +1,21 @@
 """Column names: which one a prompt means, and how to keep them apart."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, Self
 
 from turnmill.errors import InputError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 _MOST_LISTED = 30
+_SUFFIX = re.compile(r"(?:!([rsa]))?(?::(.*))?", re.DOTALL)
+# A format that few headers end in. A bare width does not count, because of "10:30".
+_FORMAT = re.compile(
+    r"(?!\d*$)(?:.?[<>=^])?[-+]?z?#?\d*[,_]?(?:\.\d+)?[bcdeEfFgGnosxX%]?|%-?[A-Za-z].*"
+)
 
 
 def tidy(name: str) -> str:
@@ -20,19 +27,55 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", tidy(name)).casefold().split())
 
 
+# The same few titles are compared for every row.
+_fold_title = lru_cache(1024)(fold)
+
+
+class Field(str):
+    """What stands between a template's braces: a column, or a column and then a format.
+
+    Only the row can tell which "Ratio 1:2" is, and the whole is tried first. The string itself
+    is the likelier name.
+    """
+
+    readings: list[tuple[str, str | None, str]]
+
+    def __new__(cls, text: str) -> Self:
+        cuts = [found.start() for found in re.finditer("[:!]", text)]
+        suffixes = ((text[:at], _SUFFIX.fullmatch(text, at)) for at in reversed(cuts))
+        split = [(name, it[1], it[2] or "") for name, it in suffixes if it and name]
+        evident = (name for name, how, spec in split[::-1] if how or _FORMAT.fullmatch(spec))
+        field = super().__new__(cls, next(evident, text))
+        field.readings = [(text, None, ""), *split]
+        return field
+
+    def locate(self, row: Mapping[str, Any]) -> tuple[str, str | None, str] | None:
+        """The column that it means in this row, with its conversion and its format."""
+        for name, conversion, spec in self.readings:
+            if (column := find_column(row, name)) is not None:
+                return column, conversion, spec
+        return None
+
+
+def spellings(name: str) -> list[str]:
+    """The columns that a name could mean, best first."""
+    return [reading[0] for reading in name.readings] if isinstance(name, Field) else [name]
+
+
 def find_column(row: Mapping[str, Any], name: str) -> str | None:
     """The key of `row` that a prompt's field means: exact, else ignoring case and spaces."""
+    if isinstance(name, Field):
+        return (name.locate(row) or [None])[0]
     if name in row:
         return name
-    folded = fold(name)
-    return next((key for key in row if fold(key) == folded), None)
+    folded = _fold_title(name)
+    return next((key for key in row if _fold_title(key) == folded), None)
 
 
 def require_columns(found: Sequence[str], wanted: Sequence[str], place: str) -> None:
     """Refuse unless each wanted name means exactly one of the columns found."""
     for name in wanted:
-        matches = [column for column in found if column == name]
-        matches = matches or [column for column in found if fold(column) == fold(name)]
+        matches = next(filter(None, (_matches(found, each) for each in spellings(name))), [])
         if not matches:
             raise InputError(f"{place}: {_describe_missing(name, found)}")
         if len(matches) > 1:
@@ -42,12 +85,17 @@ def require_columns(found: Sequence[str], wanted: Sequence[str], place: str) -> 
             )
 
 
+def _matches(found: Sequence[str], name: str) -> list[str]:
+    exact = [column for column in found if column == name]
+    return exact or [column for column in found if fold(column) == fold(name)]
+
+
 def _describe_missing(name: str, found: Sequence[str]) -> str:
-    spellings = {fold(column): column for column in found if column}
-    close = difflib.get_close_matches(fold(name), spellings, n=1)
-    hint = f" Did you mean {spellings[close[0]]!r}?" if close else ""
+    known = {fold(column): column for column in found if column}
+    close = difflib.get_close_matches(fold(name), known, n=1)
+    hint = f" Did you mean {known[close[0]]!r}?" if close else ""
     return (
-        f"the prompt names {{{name}}}, but the columns are {listing(list(spellings.values()))}."
+        f"the prompt names {{{name}}}, but the columns are {listing(list(known.values()))}."
         f"{hint} Rename the column or change the prompt."
     )
 

@@ -11,7 +11,7 @@ from turnmill.errors import InputError
 from turnmill.rows.grid import take_header
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
-from turnmill.rows.values import to_json
+from turnmill.rows.values import to_row
 
 
 def read_objects(source: Source, items: Any) -> Iterator[Row]:
@@ -29,18 +29,14 @@ def read_objects(source: Source, items: Any) -> Iterator[Row]:
             f"Rows cannot come from a {type(items).__name__}. "
             "Pass a path, a frame, or a list of dicts or strings."
         )
-    return (_row(item, f"{source.label}, row {n}") for n, item in enumerate(items, 1))
+    return (to_row(item, f"{source.label}, row {n}") for n, item in enumerate(items, 1))
 
 
 def read_columns(source: Source, titles: Iterable[Any], rows: Iterable[Any]) -> Iterator[Row]:
     """Rows from typed columns. Blank ones stay, so that results line up with the frame."""
     names = take_header(source, list(titles), source.label)
     for number, cells in enumerate(rows, 1):
-        yield _row(dict(zip(names, cells, strict=True)), f"{source.label}, row {number}")
-
-
-def _row(item: object, place: str) -> Row:
-    return Row(to_json(item, place), place)
+        yield to_row(dict(zip(names, cells, strict=True)), f"{source.label}, row {number}")
 
 
 def _is(value: object, module: str, name: str) -> bool:

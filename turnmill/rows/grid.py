@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from turnmill.rows.columns import distinct, find_column, fold, require_columns, tidy
+from turnmill.rows.columns import distinct, find_column, fold, require_columns, spellings, tidy
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
 from turnmill.rows.values import MAX_COLUMNS, too_wide
@@ -25,11 +25,12 @@ def _filled(cells: Cells) -> int:
 
 def named_header(head: Sequence[Cells], wanted: Sequence[str]) -> int | None:
     """The index of the first row that holds every wanted name."""
-    names = set(map(fold, wanted))
+    names = {frozenset(map(fold, spellings(name))) for name in wanted}
     widest_above = 0
     for index, cells in enumerate(head):
         width = _filled(cells)
-        if names <= {fold(str(cell)) for cell in cells[:MAX_COLUMNS]}:
+        titles = {fold(str(cell)) for cell in cells[:MAX_COLUMNS]}
+        if all(name & titles for name in names):
             # Under a row that is as wide, a lone match is a value that happens to equal the name.
             return None if len(names) == 1 and widest_above >= max(width, 2) else index
         widest_above = max(widest_above, width) if width else 0

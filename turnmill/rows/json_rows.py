@@ -14,7 +14,7 @@ from turnmill.codec import Json
 from turnmill.errors import InputError
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
-from turnmill.rows.values import MAX_ROW_CHARS, to_json, too_deep, too_large
+from turnmill.rows.values import MAX_ROW_CHARS, to_row, too_deep, too_large
 
 _CHUNK_CHARS = 1 << 16
 # Files that were joined end to end have byte-order marks in the middle.
@@ -29,12 +29,12 @@ def read_json(source: Source, text: TextIO) -> Iterator[Row]:
     first = True
     while scanner.peek():
         place = scanner.place()
-        data = to_json(scanner.value(place), place)
+        row = to_row(scanner.value(place), place)
         scanner.take(",")
         if first and source.label.lower().endswith(".json") and not scanner.peek():
-            _refuse_wrapper(data, place)
+            _refuse_wrapper(row.data, place)
         first = False
-        yield Row(data, place)
+        yield row
 
 
 def _items(scanner: "_Scanner") -> Iterator[Row]:
@@ -44,7 +44,7 @@ def _items(scanner: "_Scanner") -> Iterator[Row]:
             raise InputError(f"{scanner.place()}: the array has no closing ]. Is the file cut off?")
         count += 1
         place = f"{scanner.place()}, item {count}"
-        yield Row(to_json(scanner.value(place), place), place)
+        yield to_row(scanner.value(place), place)
         if not scanner.take(",") and scanner.peek() not in ("]", ""):
             raise InputError(f"{scanner.place()}: a comma is missing after item {count}.")
     if scanner.peek():

@@ -9,8 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from msgspec.structs import replace
+
 from turnmill.errors import InputError
-from turnmill.rows.columns import fold, require_columns, tidy
+from turnmill.rows.cell_types import ColumnTypes
+from turnmill.rows.columns import find_column, fold, require_columns, tidy
 from turnmill.rows.delimited import named_layout, read_delimited, split_head
 from turnmill.rows.frames import read_objects
 from turnmill.rows.json_rows import read_json
@@ -32,10 +35,19 @@ class Rows:
     """Rows to iterate over once. Bad input raises InputError on the way, even after the last row.
 
     `notes` holds what was assumed about the input, in sentences to show to the user.
+    `location` is where it is kept, with no password, and `key` the columns that identify its rows
+    by their nature, as a folder's paths do.
     """
 
-    def __init__(self, name: str, source: Source, rows: Iterator[Row]) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        rows: Iterator[Row],
+        location: str | None = None,
+        key: Sequence[str] = (),
+    ) -> None:
+        self.name, self.location, self.key = name, location, list(key)
         self.notes = source.notes
         self._source = source
         self._seen: dict[str, None] = {}
@@ -49,10 +61,18 @@ class Rows:
         """The columns of the rows read so far, in the input's order."""
         return [name for name in self._source.header or self._seen if name in self._seen]
 
+    @property
+    def types(self) -> ColumnTypes:
+        """Those of the rows read so far."""
+        return self._source.types
+
     def _check(self, rows: Iterator[Row]) -> Iterator[Row]:
         source, seen, row = self._source, self._seen.keys(), None
-        for row in rows:
-            yield row if row.data.keys() <= seen else self._learn_columns(row)
+        for number, found in enumerate(rows, 1):
+            row = found if found.data.keys() <= seen else self._learn_columns(found)
+            if row.types or source.types.changes:
+                source.types.note(number, row.data, row.types or {})
+            yield row
         if row is None:
             raise InputError(f"{source.label} holds no rows.")
         if not source.header:
@@ -68,10 +88,12 @@ class Rows:
         self._seen.update(dict.fromkeys(data))
         if len(self._seen) > MAX_COLUMNS:
             raise too_wide(row.place)
-        present = set(map(fold, data))
-        wanted = [name for name in self._source.wanted if fold(name) in present]
+        wanted = [name for name in self._source.wanted if find_column(data, name) is not None]
         require_columns(list(data), wanted, row.place)
-        return Row(data, row.place)
+        if data.keys() == row.data.keys():
+            return row
+        types = {tidy(key): kind for key, kind in (row.types or {}).items()}
+        return replace(row, data=data, types=types)
 
 
 def read_rows(
@@ -102,7 +124,8 @@ def read_rows(
             "Use .csv, .tsv, .jsonl, .json, .xlsx, .parquet or .txt."
         )
     saved = Source(path.name, columns, encoding, sheet)
-    return Rows(path.stem, saved, _read_file(saved, path))
+    # Links are followed for the location, but the format goes by the name that was given.
+    return Rows(path.stem, saved, _read_file(saved, path.absolute()), os.path.realpath(path))
 
 
 def _read_file(source: Source, path: Path | None) -> Iterator[Row]:

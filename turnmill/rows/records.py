@@ -1,10 +1,12 @@
 """The record that goes into a batch and the one that comes out."""
 
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 from turnmill.codec import Json
+from turnmill.rows.cell_types import CellType
 
 OutputT = TypeVar("OutputT")
 Status = Literal["pending", "running", "waiting", "succeeded", "failed", "cancelled"]
@@ -15,6 +17,20 @@ class Row(Struct, frozen=True):
 
     data: Json
     place: str
+    # For the cells that are more than their JSON says.
+    types: dict[str, CellType] | None = None
+    # The image or PDF that this row stands for.
+    file: Path | None = None
+    # Why this row must fail, while the others go on.
+    problem: str | None = None
+
+
+class FormattedValues(dict[str, Any]):
+    """A sheet's row, with the number format of each cell that has one."""
+
+    def __init__(self, values: Json, formats: dict[str, str]) -> None:
+        super().__init__(values)
+        self.formats = formats
 
 
 class RowError(Struct, frozen=True):

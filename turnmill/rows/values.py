@@ -11,6 +11,8 @@ import msgspec
 
 from turnmill.codec import Json
 from turnmill.errors import InputError
+from turnmill.rows.cell_types import type_of
+from turnmill.rows.records import Row
 
 MAX_ROW_CHARS = 16_000_000
 MAX_COLUMNS = 10_000
@@ -36,10 +38,19 @@ def too_deep(place: str) -> InputError:
     return InputError(f"{place}: the row is nested more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
-def to_json(item: object, place: str) -> Json:
-    """A new JSON-safe dict with the item's values. A string stands for {"prompt": item}."""
+def to_row(item: object, place: str) -> Row:
+    """The item's values as JSON, with the types of those that had to become text."""
     if type(item) is dict and _is_flat(item):
-        return item.copy()
+        return Row(item.copy(), place)
+    data, types = _to_json(item, place), {}
+    for key, value in item.items() if isinstance(item, Mapping) else ():
+        if type(value) is not str and type(data.get(key)) is str and (found := type_of(value)):
+            types[key] = found
+    return Row(data, place, types)
+
+
+def _to_json(item: object, place: str) -> Json:
+    """A string stands for {"prompt": item}."""
     data = _Conversion(place).convert(item, depth=0)
     if isinstance(item, str):
         return {"prompt": data}

@@ -22,7 +22,7 @@ from turnmill.rows.columns import fold, listing
 from turnmill.rows.grid import HEAD_ROWS, is_blank, likely_header, name_cells, named_header
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
-from turnmill.rows.values import to_json
+from turnmill.rows.values import to_row
 
 # A sheet is held in memory, and a small archive can unpack to a thousand times its size.
 MAX_UNPACKED_BYTES = 1_000_000_000
@@ -48,7 +48,7 @@ def read_workbook(source: Source, file: BinaryIO) -> Iterator[Row]:
         for number, cells in enumerate(_cells(sheet), 1)
     )
     for row in name_cells(source, placed, likely_header(head) if header is None else header):
-        yield Row(to_json(row.data, row.place), row.place)
+        yield to_row(row.data, row.place)
 
 
 def _check_size(source: Source, file: BinaryIO) -> None:

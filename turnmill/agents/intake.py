@@ -1,0 +1,50 @@
+"""An input row as the opening of its run."""
+
+import hashlib
+from typing import Any
+
+from turnmill.agents.member import SUMMARISER, AnyAgent
+from turnmill.agents.moves import Opening
+from turnmill.agents.prompts import BadRow
+from turnmill.rows import Row, UnusableFile, attachments_of, find_column
+from turnmill.rows.columns import listing
+
+
+class Intake:
+    def __init__(self, agent: AnyAgent[Any]) -> None:
+        self._agent = agent
+        prompts = [each.prompt for path, each in agent.walk() if not path.endswith(SUMMARISER)]
+        # What a function reads cannot be known.
+        known = all(isinstance(prompt.source, str) for prompt in prompts)
+        fields = {field for prompt in prompts for field in prompt.fields}
+        self._prompted = [name for name in agent.columns if known and name in fields]
+
+    def open(self, row: Row) -> tuple[Opening, dict[str, bytes]]:
+        """The opening, with a `problem` if the row must fail alone, and its files by digest."""
+        if row.problem:
+            return Opening("", problem=row.problem), {}
+        try:
+            opening = self._agent.open(row.data)
+            files = attachments_of(row, self._agent.attachments)
+            if not files and not opening.history:
+                self._require_content(row)
+        except (BadRow, UnusableFile) as error:
+            return Opening("", problem=str(error)), {}
+        contents = {}
+        for file in files:
+            digest = hashlib.sha256(file.data).hexdigest()
+            opening.attachments.append((file.type, digest))
+            contents[digest] = file.data
+        return opening, contents
+
+    def _require_content(self, row: Row) -> None:
+        """A totals line or a spacer would be paid for, to answer a prompt with nothing in it."""
+        empty = []
+        for field in self._prompted:
+            if (column := find_column(row.data, field)) is not None:
+                value = row.data[column]
+                if value is not None and (not isinstance(value, str) or value.strip()):
+                    return
+                empty.append(column)
+        if empty:
+            raise BadRow(f"The row has no value in any column of the prompt: {listing(empty)}.")
