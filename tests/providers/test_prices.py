@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnmill.providers import Model, Price, Usage, context_window, tariff
+from turnmill.codec import dumps
+from turnmill.providers import Model, Price, Usage, context_window, tariff, wire_format
 
 LOCAL = "http://127.0.0.1:8080/v1"
 tokens = st.integers(0, 2000) | st.integers(0, 400_000)
@@ -59,7 +60,6 @@ def test_a_stated_price_wins_and_is_halved_in_a_batch():
         Model("openai-chat:qwen3:8b", base_url=LOCAL),
         Model("openai-chat:deepseek-chat", base_url=LOCAL),
         Model("openai-chat:gpt-oss-20b", base_url=LOCAL),
-        Model("anthropic:claude-sonnet-5-6", options={"inference_geo": "us"}),
     ],
     ids=lambda model: model.name,
 )
@@ -78,3 +78,61 @@ def test_the_context_window_is_stated_listed_or_unknown():
     assert context_window(Model("anthropic:claude-sonnet-5-6", context_window=4096)) == 4096
     assert context_window(Model("anthropic:claude-sonnet-5-6")) == 1_000_000
     assert context_window(Model("openai-chat:mine", base_url=LOCAL)) is None
+
+
+def usage_in(name, **fields):
+    counts = {"input_tokens": 1000, "output_tokens": 100, "prompt_tokens": 1000}
+    raw = {
+        "content": [],
+        "stop_reason": "end_turn",
+        "output": [],
+        "status": "completed",
+        "choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}],
+        "usage": counts | {"completion_tokens": 100} | fields.pop("usage", {}),
+    }
+    return wire_format(Model(name)).parse(dumps(raw | fields)).usage
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "said", "factor"),
+    [
+        ("openai:gpt-5", {}, {"service_tier": "priority"}, 2),
+        ("openai-chat:gpt-5", {}, {"service_tier": "priority"}, 2),
+        ("openai:gpt-5", {"service_tier": "flex"}, {"service_tier": "default"}, 1),
+        ("openai:gpt-5", {"service_tier": "priority"}, {"service_tier": "default"}, 1),
+        ("anthropic:claude-sonnet-5-6", {}, {"usage": {"inference_geo": "us"}}, 1.1),
+        ("anthropic:claude-sonnet-5-6", {}, {"usage": {"inference_geo": "not_available"}}, 1),
+        ("anthropic:claude-sonnet-5-6", {"inference_geo": "us"}, {}, 1.1),
+        ("anthropic:claude-opus-5-6", {"speed": "fast"}, {"usage": {"speed": "standard"}}, 1),
+    ],
+)
+def test_a_reply_costs_what_it_says_and_no_more_than_was_reserved(name, options, said, factor):
+    prices, plain = tariff(Model(name, options=options)), Usage(1000, 100)
+    cost = prices.cost(usage_in(name, **said))
+    assert cost == pytest.approx(factor * tariff(Model(name)).cost(plain))
+    assert cost <= prices.worst(plain)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Model("openai:gpt-5", options={"service_tier": "default"}),
+        Model("anthropic:claude-sonnet-5-6", options={"inference_geo": "global"}),
+    ],
+)
+def test_a_call_that_rules_a_surcharge_out_does_not_reserve_for_it(model):
+    assert tariff(model).worst(Usage(1000, 100)) == tariff(model).cost(Usage(1000, 100))
+
+
+@pytest.mark.parametrize(("name", "factor"), [("gpt-5.5", 1.1), ("gpt-5", 1), ("gpt-5-mini", 1)])
+def test_openais_regional_hosts_cost_more_for_newer_models(name, factor):
+    regional = Model(f"openai:{name}", base_url="https://eu.api.openai.com/v1")
+    plain = tariff(Model(f"openai:{name}")).cost(Usage(1000, 100))
+    assert tariff(regional).cost(Usage(1000, 100)) == pytest.approx(factor * plain)
+
+
+def test_a_cache_write_that_lasts_an_hour_costs_twice_the_input():
+    name = "anthropic:claude-sonnet-5-6"
+    writes = {"ephemeral_1h_input_tokens": 400, "ephemeral_5m_input_tokens": 100}
+    usage = usage_in(name, usage={"cache_creation_input_tokens": 500, "cache_creation": writes})
+    assert tariff(Model(name)).cost(usage) == 3_000_000 + 400 * 4000 + 100 * 2500

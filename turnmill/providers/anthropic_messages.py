@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from turnmill.codec import Json, decode
 from turnmill.media import Media
@@ -19,6 +19,8 @@ path = "/v1/messages"
 assemble = assemble_message
 
 _BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
+# A batch's requests run over many minutes, in which a five-minute entry would keep expiring.
+_HOUR_BREAKPOINT = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 _STOPS: dict[str | None, Stop] = {
     "end_turn": "answer",
     "stop_sequence": "answer",
@@ -52,9 +54,10 @@ def frame(setup: Setup) -> requests.Frame:
     if caches:
         # Tools come before the system prompt, so this ends what the rows share.
         last = blocks or tools
-        last[-1] = last[-1] | _BREAKPOINT
-    if caches and tools:
-        # Without tools there is seldom a second turn to repay the dearer write.
+        last[-1] = last[-1] | (_HOUR_BREAKPOINT if setup.batched else _BREAKPOINT)
+    if caches and tools and not setup.batched:
+        # Without tools there is seldom a second turn to repay the dearer write. After a batch
+        # there is one, but too late.
         fields |= _BREAKPOINT
     long_enough = requests.rough_tokens(tools, blocks) >= _shortest_cached(model.id)
     return requests.Frame(fields, [], caches and long_enough, caches, _searches(setup))
@@ -160,8 +163,16 @@ class _ServerToolUse(Struct):
     web_search_requests: Count = None
 
 
+class _CacheCreation(Struct):
+    ephemeral_1h_input_tokens: Count = None
+
+
 class _Usage(Struct):
     type: str | None = None
+    model: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+    cache_creation: _CacheCreation | None = None
     input_tokens: Count = None
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
@@ -231,12 +242,25 @@ def _context(message: _Message, usage: Usage) -> int | None:
 def _usage(usage: _Usage | None) -> Usage | None:
     if usage is None or usage.input_tokens is None or usage.output_tokens is None:
         return None
-    # Compaction is billed, but left out of the totals.
-    parts = [usage, *(part for part in usage.iterations or () if part.type == "compaction")]
+    # Compaction and advice are billed, but left out of the totals.
+    iterations = usage.iterations or ()
+    own = _sum([usage, *(part for part in iterations if part.type == "compaction")])
+    advice = (part for part in iterations if part.type == "advisor_message")
+    return structs.replace(
+        own,
+        web_searches=(usage.server_tool_use and usage.server_tool_use.web_search_requests) or 0,
+        tier="default" if usage.speed == "standard" else usage.speed,
+        regional=usage.inference_geo not in (None, "", "global", "not_available"),
+        others=tuple((part.model or "", _sum([part])) for part in advice),
+    )
+
+
+def _sum(parts: list[_Usage]) -> Usage:
+    hourly = (part.cache_creation for part in parts if part.cache_creation)
     return Usage(
         sum(part.input_tokens or 0 for part in parts),
         sum(part.output_tokens or 0 for part in parts),
         sum(part.cache_read_input_tokens or 0 for part in parts),
         sum(part.cache_creation_input_tokens or 0 for part in parts),
-        (usage.server_tool_use and usage.server_tool_use.web_search_requests) or 0,
+        hour_write_tokens=sum(writes.ephemeral_1h_input_tokens or 0 for writes in hourly),
     )

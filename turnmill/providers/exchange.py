@@ -26,6 +26,8 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     tools: list[ToolSpec] = []
     server_tools: list[Json] = []
     output_schema: Json | None = None
+    # Its calls go to the provider in a batch, and the next turn may be hours later.
+    batched: bool = False
 
 
 # An amount as a server reports it.
@@ -33,13 +35,22 @@ Count = Annotated[int, Meta(ge=0)] | None
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Billed amounts. `input_tokens` leaves out the cached tokens, whatever the format."""
+    """Billed amounts. `input_tokens` leaves out the cached tokens, whatever the format.
+
+    `hour_write_tokens` is the part of the cache writes that lasts an hour. `tier` is the service
+    tier or speed that the reply names, and `regional` says that it was kept to one region. `others`
+    is what other models used within the call, such as an advisor, by their ids.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     web_searches: int = 0
+    hour_write_tokens: int = 0
+    tier: str | None = None
+    regional: bool = False
+    others: "tuple[tuple[str, Usage], ...]" = ()
 
     @property
     def all_input_tokens(self) -> int:
@@ -103,7 +114,9 @@ class Request(Struct, frozen=True):
     """A call that is ready to send.
 
     `ceiling` is a true upper bound on what it can be billed, or None if there is none.
-    `input_estimate` is a fair guess at its input tokens, cached ones included.
+    `input_estimate` is a fair guess at its input tokens, cached ones included. `most_input` bounds
+    them, and `most_own` those past the system prompt and the tools. With `unread_pdf`, both rest
+    on an assumption about what a page can hold.
     """
 
     body: bytes
@@ -111,6 +124,9 @@ class Request(Struct, frozen=True):
     max_tokens: int
     input_estimate: int
     ceiling: Usage | None
+    most_input: float = float("inf")
+    most_own: float = float("inf")
+    unread_pdf: bool = False
 
 
 class Bucket(Struct, frozen=True):

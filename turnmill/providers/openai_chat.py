@@ -113,6 +113,7 @@ class _Choice(Struct):
 
 class _Completion(Struct):
     choices: list[_Choice]
+    service_tier: str | None = None
     usage: _Usage | None = None
 
 
@@ -159,7 +160,9 @@ def _billed(completion: _Completion) -> Usage | None:
     output = max(
         counts.completion_tokens or 0, (counts.total_tokens or 0) - (counts.prompt_tokens or 0)
     )
-    return openai_common.usage(counts.prompt_tokens, output, counts.prompt_tokens_details)
+    return openai_common.usage(
+        counts.prompt_tokens, output, counts.prompt_tokens_details, completion.service_tier
+    )
 
 
 def hides_cuts(raw: bytes) -> bool:

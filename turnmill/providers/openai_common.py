@@ -30,7 +30,7 @@ def frame(
     if breakpoints and model.cache:
         mark = {"prompt_cache_breakpoint": {"mode": "explicit"}}
         content = [{"type": text_type, "text": system, **mark}]
-    if breakpoints and not (model.cache and "tools" in fields):
+    if breakpoints and not (model.cache and "tools" in fields and not setup.batched):
         fields = fields | {"prompt_cache_options": {"mode": "explicit"}}
     long_enough = requests.rough_tokens(fields.get("tools"), system) >= _SHORTEST_CACHED
     return requests.Frame(
@@ -56,11 +56,15 @@ class CacheDetails(Struct):
 
 
 def usage(
-    prompt: int | None, output: int | None, cache: CacheDetails | None, searches: int = 0
+    prompt: int | None,
+    output: int | None,
+    cache: CacheDetails | None,
+    tier: str | None,
+    searches: int = 0,
 ) -> Usage | None:
     """`prompt` includes the cached tokens. Servers that do not count send zeros or nothing."""
     if not prompt or output is None:
         return None
     read = (cache and cache.cached_tokens) or 0
     written = (cache and cache.cache_write_tokens) or 0
-    return Usage(max(prompt - read - written, 0), output, read, written, searches)
+    return Usage(max(prompt - read - written, 0), output, read, written, searches, tier=tier)

@@ -112,6 +112,7 @@ class _Response(Struct):
     output: list[Json]
     status: str | None = None
     incomplete_details: Json | None = None
+    service_tier: str | None = None
     usage: _Usage | None = None
 
 
@@ -148,7 +149,11 @@ def parse(raw: bytes) -> Reply:
         echo.pop()
     counts = response.usage or _Usage()
     usage = openai_common.usage(
-        counts.input_tokens, counts.output_tokens, counts.input_tokens_details, searches
+        counts.input_tokens,
+        counts.output_tokens,
+        counts.input_tokens_details,
+        response.service_tier,
+        searches,
     )
     if stop is None:
         raise unfinished(response.status, usage)

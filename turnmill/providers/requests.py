@@ -13,9 +13,8 @@ from msgspec import Struct
 from turnmill.codec import Json, decode, dumps
 from turnmill.media import Media
 from turnmill.providers.catalog import listed_window
-from turnmill.providers.exchange import Request, Said, Setup, Usage
+from turnmill.providers.exchange import Observation, Request, Said, Setup, Usage
 from turnmill.providers.history import EchoedReply, Turn
-from turnmill.providers.prices import tariff
 
 PDF = "application/pdf"
 # The Anthropic SDK's own threshold: a longer reply may take over ten minutes.
@@ -24,6 +23,7 @@ STREAM_ABOVE = 21_333
 # A token is at least a byte, so text is bounded by its length. These bound the rest, in tokens.
 _TEMPLATE = 256
 _TOOL_PREAMBLE = 1024
+_MESSAGE_MARKUP = 48
 _IMAGE = {"anthropic": 5_000, "openai": 50_000}
 # No provider states a limit on these two. Both are several times what is seen in practice.
 _PAGE_TEXT = 20_000
@@ -43,7 +43,7 @@ class Frame(Struct, frozen=True):
     """What all of a setup's requests share.
 
     `head` opens the list of messages. `searches` is the most that the server may run in one call,
-    or None if its tools have no bound.
+    or None if its tools have no bound. `size` is the bytes of `fields` and `head`.
     """
 
     fields: Json
@@ -51,6 +51,7 @@ class Frame(Struct, frozen=True):
     cacheable: bool
     writes_cache: bool
     searches: int | None
+    size: int = 0
 
 
 def per_setup(build: Callable[[Setup], Frame]) -> Callable[[Setup], Frame]:
@@ -60,11 +61,9 @@ def per_setup(build: Callable[[Setup], Frame]) -> Callable[[Setup], Frame]:
     def cached(frozen: bytes, endpoint: str | None) -> Frame:
         setup = decode(frozen, Setup)
         frame = build(setup)
-        prices = tariff(setup.model)
-        cheap_writes = prices and all(r.cache_write <= r.input for r in prices.standard)
         return msgspec.structs.replace(
             frame,
-            writes_cache=frame.writes_cache and not cheap_writes,
+            size=len(_encode(frame.fields)) + len(_encode(frame.head)),
             searches=None if setup.model.options.keys() & _UNBOUNDED_OPTIONS else frame.searches,
         )
 
@@ -83,39 +82,66 @@ def request(
     setup: Setup, frame: Frame, turns: Sequence[Turn], body: Json, max_tokens: int
 ) -> Request:
     content = _encode(body)
-    text = len(content)
-    # A reply's usage has measured all the media before it.
-    measured = 0
-    unmeasured: list[Media] = []
-    any_media = False
-    for turn in turns:
-        if isinstance(turn, EchoedReply):
-            if any_media and (usage := turn.reply.usage) and usage.all_input_tokens:
-                measured, unmeasured = usage.all_input_tokens, []
-            continue
-        for part in [turn] if isinstance(turn, Said) else [result for _, result in turn.results]:
-            for media in part.media:
-                any_media = True
-                unmeasured.append(media)
-                text -= (len(media.data) + 2) // 3 * 4
+    parts = [_parts(turn) for turn in turns]
+    attached = [[media for part in each for media in part.media] for each in parts]
+    text = len(content) - sum((len(m.data) + 2) // 3 * 4 for each in attached for m in each)
+    # The latest reply has measured all that came before it.
+    measured, known, start = 0, 0, 0
+    for index, turn in enumerate(turns):
+        if isinstance(turn, EchoedReply) and (usage := turn.reply.usage) and usage.all_input_tokens:
+            # Its thinking may come back in full, though the echo holds only a summary.
+            measured, start = usage.all_input_tokens, index
+            known = measured + usage.output_tokens
+    unmeasured = [media for each in attached[start:] for media in each]
+    guess, most_media = _media_tokens(setup, unmeasured)
 
-    estimate = max(text // 4, measured)
-    bound: float = text + measured + _TEMPLATE
-    if setup.tools or setup.server_tools or setup.output_schema:
-        bound += _TOOL_PREAMBLE
-    image = _IMAGE[setup.model.vendor]
-    for media in unmeasured:
+    seen_media = measured if any(attached[:start]) else 0
+    own = text - frame.size + seen_media + most_media + _MESSAGE_MARKUP
+    has_schemas = bool(setup.tools or setup.server_tools or setup.output_schema)
+    most = own + frame.size + _TEMPLATE + has_schemas * _TOOL_PREAMBLE
+    if measured:
+        added = sum(map(_most_tokens, turns[start:], parts[start:]))
+        most = min(most, known + added + most_media)
+    return Request(
+        content,
+        "stream" in body,
+        max_tokens,
+        max(text // 4, seen_media) + guess,
+        ceiling(setup, frame, most, max_tokens),
+        most,
+        own,
+        any(media.type == PDF for media in unmeasured),
+    )
+
+
+def _parts(turn: Turn) -> Sequence[Said | Observation]:
+    if isinstance(turn, EchoedReply):
+        return ()
+    return [turn] if isinstance(turn, Said) else [result for _, result in turn.results]
+
+
+def _most_tokens(turn: Turn, parts: Sequence[Said | Observation]) -> int:
+    """Of one turn's text. A call's id is in the reply, and again in its result."""
+    if isinstance(turn, EchoedReply):
+        return len(dumps(turn.reply.echo)) + sum(map(len, turn.ids)) + _MESSAGE_MARKUP
+    return sum(len(dumps(part.text)) + _MESSAGE_MARKUP for part in parts)
+
+
+def _media_tokens(setup: Setup, attached: Sequence[Media]) -> tuple[int, float]:
+    """A fair guess, and a bound."""
+    image, guess, most = _IMAGE[setup.model.vendor], 0, 0.0
+    for media in attached:
         if media.type != PDF:
-            estimate, bound = estimate + 1_600, bound + image
+            guess, most = guess + 1_600, most + image
         elif pages := _pages(media):
-            estimate, bound = estimate + pages * 3_000, bound + pages * (image + _PAGE_TEXT)
+            guess, most = guess + pages * 3_000, most + pages * (image + _PAGE_TEXT)
         else:
-            estimate, bound = estimate + 3_000, float("inf")
-    ceiling = _ceiling(setup, frame, bound, max_tokens)
-    return Request(content, "stream" in body, max_tokens, estimate, ceiling)
+            guess, most = guess + 3_000, float("inf")
+    return guess, most
 
 
-def _ceiling(setup: Setup, frame: Frame, prompt: float, max_tokens: int) -> Usage | None:
+def ceiling(setup: Setup, frame: Frame, prompt: float, max_tokens: int) -> Usage | None:
+    """The most that a call can be billed, if its input is at most `prompt` tokens."""
     # A stated window may be smaller than the real one, to bring summaries forward.
     window = listed_window(setup.model) or setup.model.context_window or float("inf")
     searches = frame.searches
@@ -127,9 +153,11 @@ def _ceiling(setup: Setup, frame: Frame, prompt: float, max_tokens: int) -> Usag
         int(min(window, prompt + done * max_tokens + min(done, searches) * _SEARCH_RESULT))
         for done in range(passes)
     )
+    written = tokens if frame.writes_cache else 0
     return Usage(
-        input_tokens=0 if frame.writes_cache else tokens,
-        cache_write_tokens=tokens if frame.writes_cache else 0,
+        input_tokens=tokens - written,
+        cache_write_tokens=written,
+        hour_write_tokens=written if setup.batched else 0,
         output_tokens=passes * max_tokens,
         web_searches=searches,
     )
@@ -144,7 +172,7 @@ def _pages(document: Media) -> int | None:
         return None
 
 
-def _encode(body: Json) -> bytes:
+def _encode(body: object) -> bytes:
     try:
         return msgspec.json.encode(body)
     except UnicodeEncodeError:
