@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from tests.servers import free_port
+from deploy.machine import free_port
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "127.0.0.1"

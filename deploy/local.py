@@ -17,7 +17,7 @@ import yaml
 from dotenv import dotenv_values
 
 from deploy.compose import LOOPBACK, ROOT, Compose, Program
-from tests.servers import free_port, postgres_programs
+from deploy.machine import free_port, postgres_programs
 
 _PATIENCE = 120
 

@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,10 +11,9 @@ from pathlib import Path
 import psycopg
 import redis
 
+from deploy.machine import free_port, postgres_programs
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+__all__ = ["PgBouncer", "Postgres", "Redis", "free_port", "until"]
 
 
 def until(condition, timeout=60, interval=0.02):
@@ -28,15 +26,28 @@ def until(condition, timeout=60, interval=0.02):
 
 
 class Redis:
-    def __init__(self):
+    """`settings` are lines of its configuration file. With a `certificate`, it speaks only TLS."""
+
+    def __init__(self, *settings, password=None, certificate=None, sentinel=False):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
-        self.client = redis.Redis(port=self.port, retry=None)
+        self.folder = Path(tempfile.mkdtemp(prefix="turnmill-redis-"))
+        self._command = ["redis-server", "redis.conf", *["--sentinel"] * sentinel]
+        lines = ["bind 127.0.0.1", 'save ""', *settings]
+        if password:
+            lines += [f'requirepass "{password}"', f'masterauth "{password}"']
+        if certificate:
+            lines += ["port 0", f"tls-port {self.port}", "tls-auth-clients no"]
+            lines += [f"tls-cert-file {certificate}", f"tls-key-file {certificate}"]
+        else:
+            lines.append(f"port {self.port}")
+        (self.folder / "redis.conf").write_text("\n".join(lines))
+        tls = {"ssl": True, "ssl_cert_reqs": "none"} if certificate else {}
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, retry=None, **tls)
 
     def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        until(self.answers)
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, cwd=self.folder)
+        until(self.answers, interval=0.005)
 
     def answers(self):
         try:
@@ -54,14 +65,7 @@ class Redis:
 
     def __exit__(self, *_):
         self.stop()
-
-
-def postgres_programs():
-    """The folder that holds initdb and postgres. Debian keeps it off the PATH."""
-    if chosen := os.environ.get("POSTGRES_BIN"):
-        return Path(chosen).resolve()
-    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
-    return Path(found[-1]).resolve().parent
+        shutil.rmtree(self.folder)
 
 
 class Postgres:
@@ -87,14 +91,7 @@ class Postgres:
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=200"]
         settings += [] if self.durable else ["fsync=off"]
         self.process = self._launch("postgres", "-p", str(self.port), *(f"--{s}" for s in settings))
-        until(self.answers)
-
-    def answers(self):
-        try:
-            psycopg.connect(f"{self.url}/postgres").close()
-        except psycopg.OperationalError:
-            return False
-        return True
+        until(lambda: _postgres_answers(self.url))
 
     def stop(self):
         """Stop without a checkpoint, so that the next start has to recover."""
@@ -116,3 +113,47 @@ class Postgres:
     def __exit__(self, *_):
         self.stop()
         shutil.rmtree(self.folder)
+
+
+class PgBouncer:
+    """A pooler in transaction mode, which hands its `size` connections out in turn."""
+
+    def __init__(self, server, size=4):
+        self.port = free_port()
+        self.url = server.url.replace(f":{server.port}", f":{self.port}")
+        self.folder = Path(tempfile.mkdtemp(prefix="turnmill-pgbouncer-"))
+        self.folder.chmod(0o755)
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+            f"default_pool_size = {size}\nmax_client_conn = 500\nserver_login_retry = 1\n"
+        )
+
+    def start(self):
+        self.process = subprocess.Popen(
+            [shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", "-q", "pgbouncer.ini"],
+            user="nobody" if os.geteuid() == 0 else None,
+            cwd=self.folder,
+        )
+        until(lambda: _postgres_answers(self.url))
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+def _postgres_answers(url):
+    try:
+        psycopg.connect(f"{url}/postgres").close()
+    except psycopg.OperationalError:
+        return False
+    return True

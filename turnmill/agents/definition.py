@@ -14,6 +14,7 @@ from turnmill.agents.moves import LOOP_VERSION
 from turnmill.agents.prompts import Prompt
 from turnmill.codec import Json
 from turnmill.providers import Model, Setup
+from turnmill.providers.model import refuse_key_as_variable
 
 _PROSE = ("description", "title", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "$defs")
@@ -44,7 +45,10 @@ class Definition(Struct, frozen=True):
     @classmethod
     def of(cls, agent: AnyAgent[Any]) -> "Definition":
         members = {path: _freeze(member) for path, member in agent.walk()}
-        return cls(agent.name, members, LOOP_VERSION)
+        frozen = cls(agent.name, members, LOOP_VERSION)
+        for setup in frozen.setups:
+            refuse_key_as_variable(setup.model)
+        return frozen
 
     @property
     def setups(self) -> list[Setup]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import DefinitionError, TurnmillError
-from turnmill.tools.redaction import redact
+from turnmill.redaction import redact
 
 _NOT_THE_USERS = (
     f"{Path(__file__).parent.parent}{os.sep}",

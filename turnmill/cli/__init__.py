@@ -21,6 +21,7 @@ from turnmill.cli import (
 )
 from turnmill.errors import DiskFull, TurnmillError
 from turnmill.heap import collect_less_often
+from turnmill.redaction import redact, redact_tracebacks
 
 app = typer.Typer(
     help="Run a tool-using LLM agent over every row of a file, on a laptop or a fleet.",
@@ -64,6 +65,7 @@ def _options(
 
 def main() -> None:
     collect_less_often()
+    redact_tracebacks()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # A terminated command drains, as one that is interrupted does.
@@ -73,5 +75,5 @@ def main() -> None:
     except (TurnmillError, OSError) as error:
         from turnmill.cli.terminal import say
 
-        say(f"Error: {error}", style="red")
+        say(redact(f"Error: {error}"), style="red")
         sys.exit(3 if isinstance(error, DiskFull) else 2)

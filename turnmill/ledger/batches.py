@@ -17,6 +17,7 @@ from turnmill.ledger.tables import batches, blobs, exports, rows
 from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
 from turnmill.ledger.work import Kind
 from turnmill.ledger.workspaces import Blob
+from turnmill.redaction import redact
 from turnmill.rows import ColumnTypes
 
 MAX_ROWS = 999_999_999
@@ -47,6 +48,9 @@ class Pause(Struct):
 
     cause: str
     message: str
+
+    def __post_init__(self) -> None:
+        self.message = redact(self.message)
 
 
 class StoredBatch(Struct):

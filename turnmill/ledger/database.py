@@ -1,9 +1,10 @@
 """Opening a ledger, and its transactions and locks."""
 
 import sqlite3
+import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -15,6 +16,7 @@ from turnmill.errors import DiskFull, ServerError, TurnmillError
 from turnmill.ledger import migrations
 from turnmill.ledger.tables import identity
 from turnmill.ledger.transaction import Transaction
+from turnmill.redaction import remember, split_url
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,16 +30,19 @@ PRAGMA journal_size_limit = 64000000;
 # The steps table swings between empty and full faster than its statistics, which would tempt the
 # planner to scan whole tables for a few keys. A bitmap scan heeds no LIMIT and no order of locks.
 # The timeouts free the locks of a worker that froze, between two statements or in a long answer.
-_POSTGRES_SETUP = """
-SET enable_seqscan = off;
-SET enable_bitmapscan = off;
-SET enable_hashjoin = off;
-SET enable_mergejoin = off;
-SET jit = off;
-SET idle_in_transaction_session_timeout = '10s';
-SET tcp_user_timeout = '10s';
-SELECT set_config(name, 'lz4', false) FROM pg_settings
-    WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals);
+# They are local to each transaction, since a pooler lends the connection to others in between.
+_POSTGRES_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    "idle_in_transaction_session_timeout": "10s",
+    "tcp_user_timeout": "10s",
+}
+_POSTGRES_TRAITS = """
+SELECT pg_backend_pid(), EXISTS(
+    SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))
 """
 # These notice a server that vanished without closing the connection.
 _POSTGRES_CONNECTION = {
@@ -47,6 +52,8 @@ _POSTGRES_CONNECTION = {
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
     "application_name": "turnmill",
+    # So that BEGIN is ours to send, in one message with the settings.
+    "autocommit": True,
 }
 
 # Errors that are the database's own and say nothing about the statement that met them.
@@ -55,6 +62,8 @@ _POSTGRES_TROUBLE = ("08", "25", "28", "3D", "40", "42501", "53", "55", "57", "5
 _NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100")
 _DEADLOCK = "40P01"
 _DEADLOCK_TRIES = 5
+_LOCK_RETRY = 0.05
+_BE_PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
 
 
 class _Deadlock(ServerError):
@@ -70,7 +79,7 @@ class Database:
         self.label = str(self.file or f"{address.host}:{address.port or 5432}/{address.database}")
         if self.file:
             try:
-                self.lock_folder.mkdir(parents=True, exist_ok=True)
+                self._create_privately(self.file)
             except OSError as error:
                 raise ServerError(f"Cannot create the ledger {self.label}: {error}") from None
             options: dict[str, Any] = {"timeout": 30, "isolation_level": None}
@@ -79,8 +88,11 @@ class Database:
         self.engine = create_engine(
             address, connect_args=options, hide_parameters=True, max_overflow=-1
         )
+        self._settings = ""
         event.listen(self.engine, "connect", self._set_up)
-        with self.exclusive("schema"), self.writing() as tx:
+        with self._file_lock("schema") if self.file else nullcontext(), self.writing() as tx:
+            if not self.file:
+                tx.execute(select(func.pg_advisory_xact_lock(_lock_number("schema"))))
             migrations.upgrade(tx.connection, self.label)
             self.token: str = tx.scalar(select(identity.c.token))
 
@@ -88,21 +100,33 @@ class Database:
     def lock_folder(self) -> Path:
         return Path(f"{self.file}-locks")
 
+    def _create_privately(self, file: Path) -> None:
+        """It will hold rows and transcripts. SQLite gives its side files the same mode."""
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.lock_folder.mkdir(mode=0o700, exist_ok=True)
+        # Closing any descriptor of an open ledger would drop SQLite's locks on it.
+        with self._file_lock("schema"), suppress(FileExistsError):
+            file.touch(mode=0o600, exist_ok=False)
+
     def _set_up(self, connection: Any, _: object) -> None:
         if self.file:
             connection.executescript(_SQLITE_SETUP)
-        else:
-            connection.execute(_POSTGRES_SETUP)
-            connection.commit()
+            return
+        backend, has_lz4 = connection.execute(_POSTGRES_TRAITS).fetchone()
+        if backend != connection.info.backend_pid:
+            # A pooler announces a process id of its own. The next transaction may reach another
+            # backend, which would not know a statement that was prepared here.
+            connection.prepare_threshold = None
+        settings = _POSTGRES_SETTINGS | ({"default_toast_compression": "lz4"} if has_lz4 else {})
+        self._settings = "".join(f"; SET LOCAL {n} = '{value}'" for n, value in settings.items())
 
     def reading(self) -> AbstractContextManager[Transaction]:
         """A transaction that sees one moment."""
-        snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
-        return self._transaction("BEGIN" if self.file else snapshot)
+        return self._transaction("BEGIN" if self.file else "BEGIN ISOLATION LEVEL REPEATABLE READ")
 
     def writing(self) -> AbstractContextManager[Transaction]:
         # SQLite's one write lock stands in for every FOR UPDATE, so it is taken first.
-        return self._transaction("BEGIN IMMEDIATE" if self.file else None)
+        return self._transaction("BEGIN IMMEDIATE" if self.file else "BEGIN")
 
     def read(
         self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
@@ -123,28 +147,39 @@ class Database:
     @contextmanager
     def exclusive(self, name: str) -> Iterator[None]:
         """Hold a lock across transactions. It is freed if this process dies."""
-        number = zlib.crc32(name.encode())
         if self.file:
-            # A lock's file stays for good, so names of one kind share a few.
-            with FileLock(self.lock_folder / f"{name.partition(' ')[0]}-{number % 64}"):
+            with self._file_lock(name):
                 yield
             return
-        with self._connection() as connection:
-            try:
-                connection.execute(select(func.pg_advisory_lock(number)))
-                connection.commit()
-                yield
-            finally:
-                connection.invalidate()
+        # An idle transaction holds it, since a pooler keeps only that on one backend. It has no
+        # snapshot to keep vacuum waiting, and those who wait leave the pool to the holder.
+        attempt = f"SELECT pg_try_advisory_xact_lock({_lock_number(name)})"
+        while True:
+            with self._connection() as connection:
+                try:
+                    connection.exec_driver_sql("BEGIN")
+                    if connection.exec_driver_sql(attempt).scalar():
+                        # Being last, this also ends the snapshot of the statement before.
+                        connection.exec_driver_sql(_BE_PATIENT)
+                        yield
+                        return
+                finally:
+                    # If the connection is gone, so is the lock.
+                    with suppress(DBAPIError):
+                        connection.rollback()
+            time.sleep(_LOCK_RETRY)
+
+    def _file_lock(self, name: str) -> FileLock:
+        # A lock's file stays for good, so names of one kind share a few.
+        return FileLock(self.lock_folder / f"{name.partition(' ')[0]}-{_lock_number(name) % 64}")
 
     def close(self) -> None:
         self.engine.dispose()
 
     @contextmanager
-    def _transaction(self, opening: str | None) -> Iterator[Transaction]:
+    def _transaction(self, opening: str) -> Iterator[Transaction]:
         with self._connection() as connection, connection.begin():
-            if opening:
-                connection.exec_driver_sql(opening)
+            connection.exec_driver_sql(opening + self._settings)
             yield Transaction(connection)
 
     @contextmanager
@@ -176,9 +211,18 @@ class Database:
         return kind(f"Cannot use the ledger {self.label}: {cause}") if troubled else None
 
 
+def _lock_number(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
 def _address(url: str) -> URL:
     try:
         address = make_url(url)
+        if address.password is not None and "@" in f"{address.host}{address.database}":
+            # The password holds an `@`, and its second half would be shown as the host.
+            scheme, user, password, location = split_url(url)
+            address = make_url(f"{scheme}://{location}").set(username=user, password=password)
+        remember(address.password or "")
     except (ArgumentError, ValueError):
         address = URL.create("unreadable")
     if address.get_backend_name() in ("postgres", "postgresql"):

@@ -8,6 +8,7 @@ from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.ledger import ids
 from turnmill.providers.exchange import Usage
+from turnmill.redaction import redact
 from turnmill.tools import ToolResult
 
 Kind = Literal["infer", "tool", "reconcile", "child"]
@@ -178,6 +179,9 @@ class End(Struct):
     error: str | None = None
     blamed: list[tuple[int, int]] = []
 
+    def __post_init__(self) -> None:
+        self.error = self.error and redact(self.error)
+
 
 class ChildResult(Struct):
     """A child run's end, as its parent's record holds it.
@@ -206,6 +210,9 @@ class Failure(Struct):
     message: str
     counts: bool = True
     throttled: bool = False
+
+    def __post_init__(self) -> None:
+        self.message = redact(self.message)
 
 
 class Wait(Struct):

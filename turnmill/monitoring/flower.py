@@ -2,11 +2,14 @@
 
 import logging
 from ipaddress import ip_address
+from urllib.parse import quote
 
 from turnmill.errors import ServerError, TurnmillError
 from turnmill.monitoring.logs import start_logging
 from turnmill.workers.app import create_app
 from turnmill.workers.brokers import check_broker
+from turnmill.workers.celery_internals.transports import LocatedTransport
+from turnmill.workers.redis_address import TROUBLE, RedisAddress
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,22 @@ def serve_flower(broker_url: str | None, host: str, port: int, token: str) -> No
     options.tasks_columns = "name,uuid,kwargs,args,state,result,received,runtime,worker"
     start_logging(verbose=False)
     logging.getLogger("tornado.access").setLevel(logging.ERROR)
-    flower = Flower(capp=create_app(broker_url), options=options, **settings)
+    address = RedisAddress(broker_url)
+    node = address.locate()
+    # The page of queue lengths has a Redis client of its own, which goes by these two and the URL.
+    tls = {name: value for name, value in node.options.items() if name.startswith("ssl_")}
+    app = create_app(
+        address.plain_url,
+        LocatedTransport,
+        {"address": address, "global_keyprefix": node.prefix},
+        broker_use_ssl={"ssl_cert_reqs": "required", **tls} if node.tls else None,
+    )
+
+    class LocatedFlower(Flower):  # type: ignore[misc]
+        broker_uri = address.label
+        broker_uri_with_password = property(lambda _: _url_of(address))
+
+    flower = LocatedFlower(capp=app, options=options, **settings)
     try:
         port = flower.start_http_server()
     except OSError as error:
@@ -55,6 +73,16 @@ def serve_flower(broker_url: str | None, host: str, port: int, token: str) -> No
         flower.start()
     except KeyboardInterrupt:
         flower.stop()
+
+
+def _url_of(address: RedisAddress) -> str:
+    try:
+        at = address.locate().options
+    except TROUBLE:
+        return address.plain_url  # The page then shows no queues.
+    login = ":".join(quote(at[part] or "", safe="") for part in ("username", "password"))
+    host = f"[{at['host']}]" if ":" in at["host"] else at["host"]
+    return f"redis://{login}@{host}:{at['port']}/{at['db']}"
 
 
 def _is_loopback(host: str) -> bool:

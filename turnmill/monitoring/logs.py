@@ -13,7 +13,7 @@ from turnmill import codec
 from turnmill.ledger import ids
 from turnmill.ledger.work import HOLDS, Commit, End, Wait
 from turnmill.orchestrator.observer import Observer
-from turnmill.tools.redaction import redact
+from turnmill.redaction import redact
 
 log = logging.getLogger(__name__)
 

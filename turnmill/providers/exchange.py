@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from turnmill.codec import Json
 from turnmill.media import Media
 from turnmill.providers.model import Model
+from turnmill.redaction import redact
 
 _VARYING = re.compile(r"\b(?:req_[\w-]+|[\w-]*\d[\w-]*)")
 
@@ -174,7 +175,7 @@ class ProviderError(Exception):
         status: int | None = None,
         own_fault: bool = False,
     ) -> None:
-        super().__init__(message)
+        super().__init__(redact(message))
         self.kind = kind
         self.retry_after = retry_after
         self.maybe_billed = maybe_billed

@@ -8,6 +8,7 @@ from typing import Any
 from turnmill.codec import Json, loads, printable
 from turnmill.providers.exchange import ProviderError, Usage
 from turnmill.providers.rate_headers import rate_limits
+from turnmill.redaction import redact
 from turnmill.waits import retry_after
 
 _ACCOUNT_CODES = re.compile(
@@ -168,6 +169,8 @@ def scrubbed(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         if len(secret) >= 8:
             text = text.replace(secret, "[key]")
+    # Before the cut, which could leave half of a secret.
+    text = redact(text[: 20 * _LONGEST_MESSAGE])
     line = " ".join(printable(text[:_LONGEST_MESSAGE]).split())
     return "".join(character if character.isprintable() else "\ufffd" for character in line)
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from turnmill.codec import dumps
 from turnmill.errors import DefinitionError
+from turnmill.redaction import remember
 
 DEFAULT_MODEL = "anthropic:claude-sonnet-5-6"
 
@@ -18,6 +19,10 @@ _KEY_VARIABLES = {
     "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     "openai": ("OPENAI_API_KEY",),
 }
+# A long word with digits or capitals among its letters, or one that follows a prefix like `gsk_`.
+_RANDOM = re.compile(
+    r"(?=[^\W_]{16})[^\W_]*?(\d[A-Za-z]|[a-z][A-Z]{2})|^[a-z]{2,6}_(?=\w*[A-Z])[^\W_]{12}"
+)
 _RESERVED_OPTIONS = {
     "the conversation is built from the agent's prompts and the ledger": (
         "messages input system instructions prompt conversation previous_response_id store"
@@ -129,11 +134,23 @@ def api_key(model: Model) -> str | None:
                 raise DefinitionError(
                     f"{variable} holds characters that no key has. Copy the key again."
                 )
+            remember(key)
             return key
+    refuse_key_as_variable(model)
     raise DefinitionError(
         f"{model.name} needs a key, and {variables[0]} is not set. "
         "Export it, or put it in a .env file."
     )
+
+
+def refuse_key_as_variable(model: Model) -> None:
+    """Many keys could be a variable's name, but a name is made of words and a key is random."""
+    name = model.api_key_env or ""
+    if name not in os.environ and _RANDOM.search(name):
+        raise DefinitionError(
+            f"The api_key_env of {model.name} looks like a key, and no variable has that name. "
+            "Put the key in an environment variable, and give that variable's name."
+        )
 
 
 def require_key(model: Model) -> None:

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from turnmill import codec
 from turnmill.media import Media
-from turnmill.tools.redaction import redact
+from turnmill.redaction import redact
 
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 

@@ -12,12 +12,16 @@ FLEET = ""
 workers: dict[str, Worker] = {}
 
 
-def create_app(broker_url: str, **settings: Any) -> Celery:
+def create_app(
+    broker_url: str, transport: type, options: dict[str, Any], **settings: Any
+) -> Celery:
     """An app that neither replaces nor reads the Celery configuration of the program around it."""
     app = Celery("turnmill", set_as_current=False, backend="disabled", fixups=[])
     app.conf.update(
         broker_read_url=broker_url,
         broker_write_url=broker_url,
+        broker_transport=f"{transport.__module__}:{transport.__name__}",
+        broker_transport_options=options,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,

@@ -6,26 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
-
-import redis
-import redis.asyncio
 
 from turnmill import codec
-from turnmill.errors import ServerError, TurnmillError
+from turnmill.errors import ServerError
 from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.broker import queue_name
-from turnmill.tools.redaction import redact
 from turnmill.workers.app import FLEET
 from turnmill.workers.celery_internals.messages import envelope
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox
+from turnmill.workers.redis_address import TROUBLE, RedisAddress
 
 log = logging.getLogger(__name__)
-
-REDIS_OPTIONS: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 5}
 
 
 class MemoryBroker:
@@ -46,9 +40,11 @@ class MemoryBroker:
 class RedisBroker:
     """Publishes in the background. A publish that fails is one more lost message."""
 
-    def __init__(self, url: str, intake: Intake) -> None:
-        self._redis: Any = redis.asyncio.from_url(url, retry=None, **REDIS_OPTIONS)
-        self._intake = intake
+    def __init__(self, address: RedisAddress, intake: Intake) -> None:
+        self._address, self._intake = address, intake
+        self._redis: Any = None
+        self._prefix = ""
+        self._turn = asyncio.Lock()
         self._outbox: dict[str, list[bytes]] = defaultdict(list)
         self._publisher: asyncio.Task[None] | None = None
         self._away = False
@@ -68,42 +64,57 @@ class RedisBroker:
     async def close(self) -> None:
         if self._publisher:
             await self._publisher
-        await self._redis.aclose()
+        await self._hang_up()
 
     async def _publish(self) -> None:
-        while self._outbox:
-            queue = next(iter(self._outbox))
-            await self._command("LPUSH", queue, *self._outbox.pop(queue))
-        self._publisher = None
-
-    async def _command(self, *words: str | bytes) -> Any:
         try:
-            reply = await self._redis.execute_command(*words)
-        except (redis.RedisError, OSError) as error:
-            if not self._away:
-                log.warning(
-                    "The broker is away (%s). Steps wait in the ledger.", redact(str(error))
-                )
-            self._away = True
-            return None
-        self._away = False
-        return reply
+            while self._outbox:
+                queue = next(iter(self._outbox))
+                await self._command("LPUSH", queue, *self._outbox.pop(queue))
+        finally:
+            self._publisher = None
+
+    async def _command(self, verb: str, queue: str, *messages: bytes) -> Any:
+        """None if it failed, for whatever reason."""
+        async with self._turn:
+            try:
+                if self._redis is None:
+                    node = await asyncio.to_thread(self._address.locate)
+                    self._redis, self._prefix = node.async_client(), node.prefix
+                reply = await self._redis.execute_command(verb, self._prefix + queue, *messages)
+            except Exception as error:
+                if not self._away:
+                    log.warning("The broker is away (%s). Steps wait in the ledger.", error)
+                self._away = True
+                await self._hang_up()
+                return None
+            if self._away:
+                log.warning("The broker is back.")
+            self._away = False
+            return reply
+
+    async def _hang_up(self) -> None:
+        client, self._redis = self._redis, None
+        if client:
+            with suppress(*TROUBLE):
+                await client.aclose()
 
 
 def check_broker(url: str) -> None:
     """Refuse a broker that cannot be used, before anything is recorded."""
-    if urlsplit(url).scheme not in ("redis", "rediss"):
-        raise TurnmillError("TURNMILL_BROKER_URL must look like redis://host:6379/0.")
+    address = RedisAddress(url)
     try:
-        with redis.from_url(url, retry=None, **REDIS_OPTIONS) as client:
+        with address.locate().client() as client:
             client.ping()
-    except (redis.RedisError, OSError, ValueError) as error:
-        raise ServerError(redact(f"Cannot use the broker {url}: {error}")) from None
+    except (*TROUBLE, TypeError) as error:  # redis-py raises that for an unknown option.
+        raise ServerError(f"Cannot use the broker {address}: {error}") from None
 
 
 def announce(url: str, ledger: str, batch: StoredBatch) -> None:
     """Have a worker look at a batch now. If this is lost, each looks within a second anyway."""
     ring = Ring(ids.root_run(batch.id, 0), batch.id, "reconcile", "", "")
     queue = queue_name(ledger, batch.queue)
-    with suppress(redis.RedisError, OSError), redis.from_url(url, **REDIS_OPTIONS) as client:
-        client.lpush(queue, codec.dumps(envelope(ring, batch.name, queue, FLEET)))
+    with suppress(*TROUBLE):
+        node = RedisAddress(url).locate()
+        with node.client() as client:
+            client.lpush(node.prefix + queue, codec.dumps(envelope(ring, batch.name, queue, FLEET)))

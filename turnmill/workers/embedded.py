@@ -21,7 +21,7 @@ from typing import Any
 import uvloop
 
 from turnmill.agents.member import AnyAgent
-from turnmill.errors import DiskFull
+from turnmill.errors import DiskFull, ServerError
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.observer import Observer
@@ -43,7 +43,9 @@ def worker_name() -> str:
     return f"turnmill-{os.getpid()}@{socket.gethostname()}"
 
 
-def start_memory_consumer(intake: Intake) -> Mailbox:
+def start_memory_consumer(
+    intake: Intake, on_exit: Callable[[BaseException | None], object]
+) -> Mailbox:
     mailbox = Mailbox()
     intake.wake_consumer = mailbox.stirred.set
     host.start_consumer(
@@ -55,17 +57,22 @@ def start_memory_consumer(intake: Intake) -> Mailbox:
         name=worker_name(),
         concurrency=1,
         remote=False,
+        on_exit=on_exit,
     )
     return mailbox
 
 
 @cache
-def _host(pid: int) -> tuple[Intake, Mailbox]:
+def _host(pid: int) -> tuple[Intake, Mailbox, Future[BaseException | None]]:
     """Keyed by process, because a forked child inherits none of the threads."""
     loop = uvloop.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="turnmill-loop", daemon=True).start()
-    intake = host.new_intake(loop)
-    return intake, start_memory_consumer(intake)
+    for_ever = loop, loop.create_future()
+    threading.Thread(
+        target=host.keep_turning, args=for_ever, name="turnmill-loop", daemon=True
+    ).start()
+    intake, ended = host.new_intake(loop), Future[BaseException | None]()
+    ended.add_done_callback(lambda _: _host.cache_clear())
+    return intake, start_memory_consumer(intake, ended.set_result), ended
 
 
 class EmbeddedWorker:
@@ -80,7 +87,7 @@ class EmbeddedWorker:
         is_settled: Callable[[Transaction], bool],
     ) -> None:
         with _starting:
-            self._intake, self._mailbox = _host(os.getpid())
+            self._intake, self._mailbox, self._consumer_ended = _host(os.getpid())
         self._database, self._agents, self._is_settled = database, agents, is_settled
         self._offer = offer_of(agents, concurrency, None, batch)
         self._stopping = asyncio.Event()
@@ -107,6 +114,12 @@ class EmbeddedWorker:
         try:
             while not working.done() and not self._stopping.is_set():
                 await asyncio.wait([working], timeout=_LOOK_EVERY)
+                if self._consumer_ended.done():
+                    cause = self._consumer_ended.result()
+                    raise ServerError(
+                        f"The worker's consumer has stopped ({cause!r}). All that was recorded is "
+                        "intact. Run the batch again to go on."
+                    ) from cause
                 if isinstance(session.trouble, DiskFull):
                     grace = 0
                     raise session.trouble

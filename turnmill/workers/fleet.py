@@ -15,10 +15,11 @@ from turnmill.orchestrator.observer import Observer
 from turnmill.orchestrator.worker import Worker, offer_of, queues_of
 from turnmill.workers import host
 from turnmill.workers.app import FLEET, workers
-from turnmill.workers.brokers import REDIS_OPTIONS, MemoryBroker, RedisBroker
+from turnmill.workers.brokers import MemoryBroker, RedisBroker
 from turnmill.workers.celery_internals.transports import RedisTransport
 from turnmill.workers.embedded import start_memory_consumer, worker_name
 from turnmill.workers.heartbeat import Heartbeat
+from turnmill.workers.redis_address import RedisAddress
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +51,11 @@ async def work(
         return True
     broke_down = False
 
-    def consumer_ended(failed: bool) -> None:
+    def consumer_ended(cause: BaseException | None) -> None:
         nonlocal broke_down
-        broke_down = failed
+        if cause:
+            broke_down = True
+            log.error("The consumer has stopped, so this process must.", exc_info=cause)
         loop.call_soon_threadsafe(stopping.set)
 
     intake = host.new_intake(loop)
@@ -65,13 +68,14 @@ async def work(
     async with AsyncExitStack() as stack:
         broker: Broker
         if options.broker_url:
-            broker = RedisBroker(options.broker_url, intake)
+            address = RedisAddress(options.broker_url)
+            broker = RedisBroker(address, intake)
             stack.push_async_callback(broker.close)
             host.start_consumer(
                 intake,
-                url=options.broker_url,
+                url=address.plain_url,
                 transport=RedisTransport,
-                options={"ack_emulation": False, **REDIS_OPTIONS},
+                options={"address": address},
                 queues=queues_of(database, offer),
                 name=name,
                 concurrency=options.concurrency,
@@ -80,7 +84,7 @@ async def work(
                 on_exit=consumer_ended,
             )
         else:
-            broker = MemoryBroker(start_memory_consumer(intake), intake, FLEET)
+            broker = MemoryBroker(start_memory_consumer(intake, consumer_ended), intake, FLEET)
         worker = Worker(database, broker, agents, offer, name, process, observer)
         # Joining waits for as long as the ledger is away, and a stop must not wait with it.
         starting = asyncio.create_task(worker.start())

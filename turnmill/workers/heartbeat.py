@@ -1,11 +1,13 @@
 """Renewing leases from outside the event loop, so that a busy or blocked worker keeps its steps."""
 
+import logging
 import threading
-from contextlib import suppress
 
 from turnmill.errors import ServerError
 from turnmill.ledger import leases
 from turnmill.ledger.database import Database
+
+log = logging.getLogger(__name__)
 
 BEAT_EVERY = leases.LEASE / 5
 
@@ -42,10 +44,13 @@ class Heartbeat:
             self._stirred.wait(BEAT_EVERY)
             self._stirred.clear()
             last = self._stopping
-            # A beat that fails is made up for by the next.
-            with suppress(ServerError):
+            try:
                 if not last:
                     self._database.write(leases.beat, self._alive.copy())
                 if dead := self._dead.copy():
                     self._database.write(leases.beat, dead, dead=True)
                     self._dead -= dead
+            except ServerError:
+                pass  # The workers report an outage, and the next beat makes up for this one.
+            except Exception:
+                log.exception("A heartbeat failed, and will be tried again.")

@@ -3,11 +3,21 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from turnmill.errors import ServerError
 from turnmill.workers.app import create_app, workers
 from turnmill.workers.celery_internals.consumer import Consumer
 from turnmill.workers.celery_internals.pool import AsyncioPool, Intake
+
+
+def keep_turning(loop: asyncio.AbstractEventLoop, until: asyncio.Future[Any]) -> None:
+    """Run the loop on this thread. A tool's task that calls `sys.exit` ends only itself."""
+    until.add_done_callback(lambda _: loop.stop())
+    while not until.done():
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def new_intake(loop: asyncio.AbstractEventLoop) -> Intake:
@@ -25,15 +35,14 @@ def start_consumer(
     name: str,
     concurrency: int,
     remote: bool,
-    on_exit: Callable[[bool], object] = lambda failed: None,
-) -> Any:
-    """Start a Celery worker on a daemon thread. Only a `remote` one can be seen from Flower."""
-    app = create_app(
-        url,
-        broker_transport=f"{transport.__module__}:{transport.__name__}",
-        broker_transport_options={"intake": intake, **options},
-        worker_enable_remote_control=remote,
-    )
+    on_exit: Callable[[BaseException | None], object],
+) -> None:
+    """Start a Celery worker on a daemon thread. Only a `remote` one can be seen from Flower.
+
+    If it ends, `on_exit` is called on that thread with the cause, or None if it was told to.
+    """
+    options = {"intake": intake, **options}
+    app = create_app(url, transport, options, worker_enable_remote_control=remote)
     app.intake = intake
     controller = app.WorkController(
         hostname=name,
@@ -47,12 +56,13 @@ def start_consumer(
     )
 
     def consume() -> None:
-        failed = True
         try:
             controller.start()
-            failed = bool(controller.exitcode)
-        finally:
-            on_exit(failed)
+        except BaseException as error:
+            on_exit(error)
+        else:
+            # Celery has logged the cause of such an end.
+            failure = ServerError(f"Celery's consumer ended with status {controller.exitcode}.")
+            on_exit(failure if controller.exitcode else None)
 
     threading.Thread(target=consume, name="turnmill-consumer", daemon=True).start()
-    return controller

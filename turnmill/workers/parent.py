@@ -18,9 +18,12 @@ from multiprocessing.connection import wait
 
 import uvloop
 
+from turnmill.agents.importer import own_traceback
 from turnmill.heap import collect_less_often
 from turnmill.ledger.database import Database
 from turnmill.orchestrator.observer import Observer
+from turnmill.redaction import redact_tracebacks
+from turnmill.workers import host
 from turnmill.workers.fleet import WorkerOptions, work
 from turnmill.workers.heartbeat import Heartbeat
 
@@ -99,6 +102,7 @@ def _main(
     parent: int,
 ) -> None:
     collect_less_often()
+    redact_tracebacks()
     # Ctrl-C reaches the whole group, and the parent passes it on. SIG_IGN would be inherited by
     # the programs that tools start.
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -110,8 +114,13 @@ def _main(
     async def main() -> bool:
         return await work(options, token, turn, prepare(index))
 
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        as_told = runner.run(main())
-        sys.stdout.flush()
-        # A tool's hung thread or task must not keep the process alive.
-        os._exit(_DRAINED if as_told else 1)
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    working = loop.create_task(main())
+    host.keep_turning(loop, working)
+    if error := working.exception():
+        # No row is in hand here, so the words are safe, and they say what is wrong with an agent.
+        log.error("This process cannot work: %s", own_traceback(error))
+    sys.stdout.flush()
+    # A tool's hung thread or task must not keep the process alive.
+    os._exit(_DRAINED if not error and working.result() else 1)

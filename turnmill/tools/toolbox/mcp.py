@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from turnmill.errors import DefinitionError
+from turnmill.redaction import hide, redact
 from turnmill.tools.definition import Tool
 from turnmill.tools.options import Approval
-from turnmill.tools.redaction import hide, redact
 from turnmill.tools.results import ToolError, ToolResult, returned
 from turnmill.tools.toolbox import extra, listed
 from turnmill.tools.toolbox.images import as_image

@@ -11,7 +11,7 @@ import aiohttp
 from yarl import URL
 
 from turnmill.errors import DefinitionError
-from turnmill.tools.redaction import hide
+from turnmill.redaction import hide
 from turnmill.tools.results import ToolError, ToolUnavailable
 from turnmill.tools.toolbox.addresses import Addresses
 from turnmill.tools.toolbox.streams import read_up_to

@@ -11,9 +11,11 @@ from queue import Empty
 from typing import Any, ClassVar
 
 from kombu.transport import memory, redis, virtual
+from redis import ResponseError
 
 from turnmill import codec
 from turnmill.codec import Json
+from turnmill.workers.redis_address import RedisNode
 
 # Small enough that a burst is spread over all the workers that are waiting.
 _MOST_AT_ONCE = 64
@@ -34,9 +36,36 @@ class _Room(virtual.QoS):  # type: ignore[misc]
         pass
 
 
-class RedisChannel(redis.Channel):  # type: ignore[misc]
-    priority_steps: ClassVar[list[int]] = [0]
+class LocatedChannel(redis.Channel):  # type: ignore[misc]
+    """Connects to wherever the `address` among its options leads, and heeds no URL of kombu's.
 
+    Celery opens new channels after any error, so this follows a failover.
+    """
+
+    priority_steps: ClassVar[list[int]] = [0]
+    ack_emulation = False
+    # Also how long a primary may stand still before its consumers look for another.
+    health_check_interval = 10
+
+    def __init__(self, connection: Any, **options: Any) -> None:
+        self._node: RedisNode = connection.client.transport_options["address"].locate()
+        self.connection_class, self.global_keyprefix = (
+            self._node.connection_class,
+            self._node.prefix,
+        )
+        super().__init__(connection, **options)
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        return {**super()._connparams(asynchronous), **self._node.options}
+
+
+class LocatedTransport(redis.Transport):  # type: ignore[misc]
+    Channel = LocatedChannel
+    # A server that has become a replica, or lost its slot, says so with an error such as this.
+    connection_errors = (*redis.Transport.connection_errors, ResponseError)
+
+
+class RedisChannel(LocatedChannel):
     def __init__(self, connection: Any, **options: Any) -> None:
         self.intake = connection.client.transport_options["intake"]
         super().__init__(connection, **options)
@@ -62,7 +91,7 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
         return True
 
 
-class RedisTransport(redis.Transport):  # type: ignore[misc]
+class RedisTransport(LocatedTransport):
     Channel = RedisChannel
 
 

@@ -1,0 +1,132 @@
+"""Keeping credentials out of errors. All that are stored, logged or printed pass through `redact`.
+
+A secret is found by its value, where this process knows it, and otherwise by where it stands.
+"""
+
+import logging
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "[hidden]"
+# Hiding a shorter value, such as "1" or "true", would mangle ordinary words.
+SHORTEST_SECRET = 6
+# So would hiding these, and the gaps would give the password away.
+_PLACEHOLDERS = {"turnmill", "postgres", "password", "secret", "default"}
+
+_SECRET_VARIABLE = re.compile(
+    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|WEBHOOK|_PASS|_PWD)"
+    r"(?!.*_(FILE|PATH|DIR)$)(_|$)",
+    re.IGNORECASE,
+)
+_SECRET_WORD = (
+    r"(?:password|passwd|passphrase|pwd|secret|signature|credentials?|(?:api|access|account|secret"
+    r"|private|subscription)[-_]?key|[a-z][-_]token|(?:access|auth|session)token)"
+)
+_VALUE = r"""(?P<secret>'[^'\n]{1,4096}'|"[^"\n]{1,4096}"|[^\s&;,'")}]{4,})"""
+_PLACES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"""[?&](?:key|sig|token|auth|code|[\w.-]{{0,40}}{_SECRET_WORD})=(?P<secret>[^\s&'"]+)""",
+        # As in a connection string or a call, and in a mapping's `repr` or JSON.
+        rf"""{_SECRET_WORD}(?:=|['"]: ?b?(?=['"])){_VALUE}""",
+        r"""(?:authorization|cookie|api-key|x-[a-z-]{1,40}-(?:token|key))"""
+        r"""(?:: |['"][:,] ?b?['"])(?:(?:bearer|basic) )?(?P<secret>[^\n'"]+)""",
+        r"\bbearer (?P<secret>[\w.~+/=-]{16,})",
+    )
+]
+# Up to the next space or URL, because a password that nobody escaped may hold `/`, `#` or `@`.
+_URL = re.compile(r"(?<=://)(?:(?!://)\S)+")
+_WEB = ("http://", "https://", "ws://", "wss://")
+_PORT_AND_PATH = re.compile(r"\d{1,5}[/?#]")
+
+_remembered: set[str] = set()
+
+
+def remember(*secrets: str) -> None:
+    """Hide these from now on. It is for secrets whose variable, if any, has no telling name."""
+    _remembered.update(secrets)
+
+
+def redact(text: str) -> str:
+    text = hide(text, [*_remembered.copy(), *_secrets_in_environment()])
+    text = _URL.sub(_without_credentials, text)
+    for place in _PLACES:
+        text = place.sub(_without_secret, text)
+    return text
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """Remove the secrets as they are, and as a URL or a `repr` would spell them."""
+    spellings = {
+        spelling
+        for secret in secrets
+        if len(secret) >= SHORTEST_SECRET and secret not in _PLACEHOLDERS
+        for raw in [os.fsencode(secret)]
+        for spelling in (secret, quote(raw, safe=""), quote_plus(raw), repr(secret)[1:-1])
+    }
+    # Longest first, or a secret that holds another would be left half visible.
+    for spelling in sorted(spellings, key=len, reverse=True):
+        text = text.replace(spelling, HIDDEN)
+    return text
+
+
+def redact_tracebacks() -> None:
+    """Redact what Python itself prints for a process of turnmill's own: errors and stray logs."""
+
+    def show(error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            sys.stderr.write(redact("".join(traceback.format_exception(error))))
+
+    sys.excepthook = lambda _kind, error, _frames: show(error)
+    threading.excepthook = lambda caught: show(caught.exc_value)
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_Redacting())
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+def split_url(url: str) -> tuple[str, str, str, str]:
+    """A server's URL as scheme, user, password and the rest, even if the password is unescaped."""
+    scheme, _, rest = url.partition("://")
+    credentials, _, location = rest.rpartition("@")
+    user, _, password = credentials.partition(":")
+    return scheme.lower(), unquote(user), unquote(password), location
+
+
+def _secrets_in_environment() -> Iterator[str]:
+    for name, value in os.environ.copy().items():
+        if _SECRET_VARIABLE.search(name):
+            yield value.strip()
+        elif name.upper().endswith("_HEADERS"):
+            yield from (found.strip() for found in re.findall(r"[=:]([^,\n]{16,})", value))
+        if "@" in value and ("://" in value or name.upper().endswith("_PROXY")):
+            _, user, password, _ = split_url(value if "://" in value else f"://{value}")
+            in_path = "/" in user or ("http" in value and _PORT_AND_PATH.match(password))
+            if password != user and not in_path:
+                yield password
+
+
+def _without_credentials(url: re.Match[str]) -> str:
+    credentials, at, location = url[0].rpartition("@")
+    user, colon, password = credentials.partition(":")
+    web = url.string[max(0, url.start() - 8) : url.start()].lower().endswith(_WEB)
+    if not at or "/" in user or (web and _PORT_AND_PATH.match(password)):
+        return url[0]  # The `@` is in its path or query.
+    if password:
+        return f"{user}:{HIDDEN}@{location}"
+    # Many web services take their key as the user's name.
+    return f"{HIDDEN}{colon}@{location}" if web else url[0]
+
+
+def _without_secret(found: re.Match[str]) -> str:
+    secret = found["secret"]
+    mark = secret[0] if secret[0] in "'\"" else ""
+    return f"{found[0].removesuffix(secret)}{mark}{HIDDEN}{mark}"
