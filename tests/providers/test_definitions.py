@@ -113,7 +113,7 @@ def test_a_sound_setup_has_no_problems(wire):
         ("anthropic", "a", {"type": "string"}, "one object"),
         ("anthropic", "a", {"type": "object", "required": "city"}, "invalid JSON Schema"),
         ("anthropic", "a", {"type": "object", "properties": {"größe": {}}}, "größe"),
-        ("openai-chat", "a", {"type": "object", "properties": {"b": {"type": "array"}}}, "items"),
+        ("openai-chat", "a", {"anyOf": [{"properties": 3}]}, "invalid JSON Schema"),
     ],
 )
 def test_a_tool_that_the_provider_would_refuse_is_named(wire, name, schema, problem):

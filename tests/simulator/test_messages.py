@@ -38,10 +38,11 @@ def test_a_script_sees_the_conversation_and_its_tool_results(serve):
         return {"sum": 3} if conversation.turn else [call("add", a=1), call("add", name="x")]
 
     api = serve(script)
+    schema = {"type": "object", "additionalProperties": False}
     fields = {
         "tools": [ADD],
         "system": "Be exact.",
-        "output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        "output_config": {"format": {"type": "json_schema", "schema": schema}},
     }
     first = api.ask(**fields)
     assert first.stop_reason == "tool_use"
@@ -55,7 +56,7 @@ def test_a_script_sees_the_conversation_and_its_tool_results(serve):
 
     last = seen[1]
     assert (last.prompt, last.last, last.system) == ("Hello", "Next", "Be exact.")
-    assert (last.tools, last.output_schema) == (["add"], {"type": "object"})
+    assert (last.tools, last.output_schema) == (["add"], schema)
     assert [(r.name, r.text, r.is_error, r.media) for r in last.results] == [
         ("add", "3", False, [image]),
         ("add", "no", True, []),

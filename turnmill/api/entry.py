@@ -11,7 +11,7 @@ from turnmill.api.deployment import Deployment
 from turnmill.api.submission import Confirm, Confirmation, Source, SubmitOptions, Submitted
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches
-from turnmill.providers import require_key
+from turnmill.providers import require_key, schema_problems
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,9 @@ def enter(
     concurrency = options.get("concurrency", DEFAULT_CONCURRENCY)
     if not isinstance(concurrency, int) or concurrency < 1:
         raise InputError(f"The concurrency must be a whole number above 0, not {concurrency!r}.")
+    for setup in Definition.of(agent).setups:
+        if problems := schema_problems(setup):
+            raise DefinitionError(f"{setup.model.name} would refuse every call. {problems[0]}")
     if deployment.broker_url:
         from turnmill.workers import brokers
 

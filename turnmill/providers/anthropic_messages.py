@@ -12,7 +12,8 @@ from turnmill.media import Media
 from turnmill.providers import history, readings, requests
 from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop, Usage
 from turnmill.providers.failures import unfinished
-from turnmill.providers.schemas import typed_output
+from turnmill.providers.loosening import with_variants
+from turnmill.providers.schemas import offered_tools, typed_output
 from turnmill.providers.streams import assemble_message
 
 path = "/v1/messages"
@@ -41,7 +42,8 @@ def frame(setup: Setup) -> requests.Frame:
         *setup.server_tools,
         *(
             {"name": t.name, "description": t.description, "input_schema": t.schema}
-            for t in setup.tools
+            | ({"strict": True} if strict else {})
+            for t, strict in offered_tools(setup)
         ),
     ]
     blocks: list[Json] = [{"type": "text", "text": system}] if system.strip() else []
@@ -80,6 +82,7 @@ def _searches(setup: Setup) -> int | None:
     return sum(tool["max_uses"] for tool in setup.server_tools) if bounded else None
 
 
+@with_variants
 def encode(
     setup: Setup,
     messages: Sequence[Message],

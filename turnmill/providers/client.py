@@ -11,6 +11,7 @@ from turnmill.providers import readings
 from turnmill.providers.catalog import made_by
 from turnmill.providers.exchange import ProviderError, Request, Response
 from turnmill.providers.failures import error_in, refusal, scrubbed
+from turnmill.providers.loosening import Loosener
 from turnmill.providers.model import Model, api_key, require_key
 from turnmill.providers.proxies import proxy_for, proxy_secrets
 from turnmill.providers.rate_headers import rate_limits
@@ -31,7 +32,10 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 
 class Client:
-    """Calls to one model, at most `connections` at once, from one event loop. It never retries."""
+    """Calls to one model, at most `connections` at once, from one event loop.
+
+    It sends a call again only after a refusal that it can put right, and those are not billed.
+    """
 
     def __init__(self, model: Model, connections: int) -> None:
         import httpx2
@@ -51,8 +55,12 @@ class Client:
         self.account = hashlib.sha256(f"{self._url}\n{self._key}".encode()).hexdigest()[:16]
         self.sdk = open_sdk(model, self._url, self._key, http_client(proxy, connections))
         self._options = [request_options(model, self._key, stream) for stream in (False, True)]
+        self._loosener = Loosener(self._send)
 
     async def send(self, request: Request) -> Response:
+        return await self._loosener.send(request)
+
+    async def _send(self, request: Request) -> Response:
         deadline = self.model.timeout or max(_DEADLINE, request.max_tokens * _SECONDS_PER_TOKEN)
         return await self.guarded(self._exchange(request), deadline)
 

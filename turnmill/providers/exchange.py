@@ -1,6 +1,7 @@
 """What is said to a model and what it says back, in terms that hold for every wire format."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -19,6 +20,10 @@ class ToolSpec(Struct, frozen=True):
     schema: Json
 
 
+# Which schemas the server is asked to enforce, where it can: also the tools', or only the output's.
+Enforced = Literal["all", "output", "nothing"]
+
+
 class Setup(Struct, frozen=True, omit_defaults=True):
     """The part of a request that is the same for every row and turn. A batch freezes it."""
 
@@ -29,6 +34,7 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     output_schema: Json | None = None
     # Its calls go to the provider in a batch, and the next turn may be hours later.
     batched: bool = False
+    enforced: Enforced = "output"
 
 
 # An amount as a server reports it.
@@ -111,6 +117,15 @@ class Observation(Struct, frozen=True):
 Message = Said | Reply | list[Observation]
 
 
+class Variants(Struct, frozen=True):
+    """A request at other levels of enforcement. `schemas` is equal for those with the same ones."""
+
+    schemas: int
+    level: Enforced
+    typed: bool
+    at: "Callable[[Enforced], Request]"
+
+
 class Request(Struct, frozen=True):
     """A call that is ready to send.
 
@@ -128,6 +143,7 @@ class Request(Struct, frozen=True):
     most_input: float = float("inf")
     most_own: float = float("inf")
     unread_pdf: bool = False
+    variants: Variants | None = None
 
 
 class Bucket(Struct, frozen=True):

@@ -72,6 +72,7 @@ class Model(Struct, frozen=True, omit_defaults=True):
     context_window: int | None = None
     timeout: float | None = None
     cache: bool = True
+    strict: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.format not in _VENDORS or not self.id.strip():

@@ -10,7 +10,8 @@ from turnmill.providers import history, openai_common, readings, requests
 from turnmill.providers.catalog import made_by
 from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop, Usage
 from turnmill.providers.failures import unfinished
-from turnmill.providers.schemas import typed_output
+from turnmill.providers.loosening import with_variants
+from turnmill.providers.schemas import offered_tools, typed_output
 from turnmill.providers.streams import assemble_completion
 
 path = "/chat/completions"
@@ -34,7 +35,8 @@ def frame(setup: Setup) -> requests.Frame:
     if setup.tools:
         functions = (
             {"name": tool.name, "description": tool.description, "parameters": tool.schema}
-            for tool in setup.tools
+            | ({"strict": True} if strict else {})
+            for tool, strict in offered_tools(setup)
         )
         fields["tools"] = [{"type": "function", "function": function} for function in functions]
     if schema:
@@ -43,6 +45,7 @@ def frame(setup: Setup) -> requests.Frame:
     return openai_common.frame(setup, fields, system, "text", searches=0)
 
 
+@with_variants
 def encode(
     setup: Setup,
     messages: Sequence[Message],

@@ -9,7 +9,8 @@ from turnmill.media import Media
 from turnmill.providers import history, openai_common, readings, requests
 from turnmill.providers.exchange import Count, Message, Reply, Request, Said, Setup, Stop
 from turnmill.providers.failures import unfinished
-from turnmill.providers.schemas import typed_output
+from turnmill.providers.loosening import with_variants
+from turnmill.providers.schemas import offered_tools, typed_output
 from turnmill.providers.streams import assemble_response
 
 path = "/responses"
@@ -22,16 +23,15 @@ _FEWEST_OUTPUT_TOKENS = 16
 def frame(setup: Setup) -> requests.Frame:
     system, schema = typed_output(setup)
     fields = {**setup.model.options, "model": setup.model.id, "store": False}
-    # Strict, the default here, would make the model fill in every optional argument.
     functions = [
         {
             "type": "function",
             "name": tool.name,
             "description": tool.description,
             "parameters": tool.schema,
-            "strict": False,
+            "strict": strict,
         }
-        for tool in setup.tools
+        for tool, strict in offered_tools(setup)
     ]
     if functions or setup.server_tools:
         fields["tools"] = setup.server_tools + functions
@@ -45,6 +45,7 @@ def frame(setup: Setup) -> requests.Frame:
     return openai_common.frame(setup, fields, system, "input_text", searches)
 
 
+@with_variants
 def encode(
     setup: Setup,
     messages: Sequence[Message],

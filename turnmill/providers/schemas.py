@@ -5,15 +5,21 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import structs
+
 from turnmill.codec import Json, dumps
 from turnmill.providers.catalog import made_by
 from turnmill.providers.exchange import Setup, ToolSpec
+from turnmill.providers.model import Model
+from turnmill.providers.tool_schemas import acceptable
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _CANNOT_EXPRESS = {"allOf", "not", "if", "prefixItems", "patternProperties", "$ref"}
 _ANNOTATIONS = {"$defs", "$schema", "title", "discriminator"}
 # Past these a provider refuses to compile the schema, and the system prompt asks for it instead.
 _LIMITS = {"nodes": 1000, "choices": 250, "optional": 24, "unions": 16}
+# The grammar's size has a limit too, which is not stated, so tools stay well below any.
+_SHARED_LIMITS = _LIMITS | {"tools": 20, "nodes": 100}
 _MAX_DEPTH = 10
 
 
@@ -25,9 +31,10 @@ def typed_output(setup: Setup) -> tuple[str, Json | None]:
     """The system prompt, and the schema for the server to enforce if it can."""
     if setup.output_schema is None:
         return setup.system, None
-    model = setup.model
-    schema = strict(setup.output_schema, all_required=model.vendor == "openai")
-    if schema and made_by(model, model.vendor):
+    model, schema = setup.model, None
+    if model.strict and setup.enforced != "nothing":
+        schema = strict(setup.output_schema, all_required=model.vendor == "openai")
+    if schema and _enforces(model):
         return setup.system, schema
     # A compatible server may ignore the schema, or enforce it with a grammar that bars tool calls.
     request = (
@@ -37,12 +44,49 @@ def typed_output(setup: Setup) -> tuple[str, Json | None]:
     return f"{setup.system}\n\n{request}".lstrip(), None if setup.tools else schema
 
 
-def strict(schema: Json, *, all_required: bool) -> Json | None:
+def offered_tools(setup: Setup) -> Iterator[tuple[ToolSpec, bool]]:
+    """Each tool as it is sent, and whether the server is to hold its calls to the schema."""
+    model, for_openai = setup.model, setup.model.vendor == "openai"
+    wanted = model.strict and setup.enforced == "all" and _enforces(model)
+    # Anthropic compiles all of a request's schemas into one grammar, under one set of limits.
+    used: Counter[str] = Counter()
+    if setup.output_schema:
+        strict(setup.output_schema, all_required=False, counts=used)
+    for tool in setup.tools:
+        schema, counts = acceptable(tool.schema, for_openai=for_openai), Counter(tools=1)
+        exact = wanted and strict(
+            schema, all_required=False, with_defaults=not for_openai, counts=counts
+        )
+        # The model would be made to fill in every optional argument on OpenAI.
+        fits = not counts["optional"] if for_openai else _within(used + counts, _SHARED_LIMITS)
+        if exact and fits and not counts["described"]:
+            used += counts
+            yield structs.replace(tool, schema=exact), True
+        else:
+            yield structs.replace(tool, schema=schema), False
+
+
+def _enforces(model: Model) -> bool:
+    return made_by(model, model.vendor)
+
+
+def _within(counts: Counter[str], limits: dict[str, int]) -> bool:
+    return all(counts[name] <= limit for name, limit in limits.items())
+
+
+def strict(
+    schema: Json,
+    *,
+    all_required: bool,
+    with_defaults: bool = False,
+    counts: Counter[str] | None = None,
+) -> Json | None:
     """The schema in the subset that structured outputs take, or None if it does not fit.
 
     Constraints outside the subset move into descriptions, so the answer must still be validated.
+    `counts` is given what the schema uses of the limits.
     """
-    counts: Counter[str] = Counter()
+    counts = Counter() if counts is None else counts
 
     def convert(node: Any, depth: int) -> Json:
         counts["nodes"] += 1
@@ -59,6 +103,9 @@ def strict(schema: Json, *, all_required: bool) -> Json | None:
             kept: Json = {"anyOf": [convert(variant, depth + 1) for variant in variants]}
         else:
             kept = typed(rest, depth)
+        if "default" in rest and with_defaults:
+            kept["default"] = rest.pop("default")
+        counts["described"] += len(rest.keys() - {"description", "examples"})
         notes = [rest.pop("description", ""), dumps(rest).decode() if rest else ""]
         if description := " ".join(filter(None, notes)):
             kept["description"] = description
@@ -87,27 +134,27 @@ def strict(schema: Json, *, all_required: bool) -> Json | None:
         result = convert(schema, 0)
     except _Inexpressible:
         return None
-    fits = all(counts[name] <= limit for name, limit in _LIMITS.items())
-    return result if fits and result.get("type") == "object" else None
+    return result if _within(counts, _LIMITS) and result.get("type") == "object" else None
 
 
 def schema_problems(setup: Setup) -> list[str]:
-    """What the provider would refuse in every request of this setup."""
-    wire = setup.model.format
+    """What the provider would refuse in every request of this setup, even after rewriting."""
+    model = setup.model
     problems = [
         f"Tool {tool.name!r} {problem}"
         for tool in setup.tools
-        for problem in _tool_problems(tool, setup.model.vendor)
+        for problem in _tool_problems(tool, model)
     ]
     names = Counter([t.name for t in setup.tools] + [t.get("name") for t in setup.server_tools])
     problems += [f"Two tools are named {n!r}. Rename one." for n in names if n and names[n] > 1]
-    if wire == "openai-chat" and len(setup.tools) > 128:
+    if model.format == "openai-chat" and len(setup.tools) > 128 and _enforces(model):
         problems.append("Chat Completions takes at most 128 tools. Give the agent fewer.")
     for tool in setup.server_tools:
-        # Anthropic's server tools have a name and OpenAI's have none.
-        if wire != ("anthropic" if "name" in tool else "openai"):
+        # Anthropic's server tools have a name, but for its sets of tools. OpenAI's have none.
+        named = "name" in tool or str(tool.get("type")).endswith("toolset")
+        if model.format != ("anthropic" if named else "openai"):
             problems.append(
-                f"{setup.model.name} has no server tool {tool.get('type')!r}. "
+                f"{model.name} has no server tool {tool.get('type')!r}. "
                 "Use a tool that runs in the worker."
             )
     if setup.output_schema is not None:
@@ -115,26 +162,24 @@ def schema_problems(setup: Setup) -> list[str]:
     return problems
 
 
-def _tool_problems(tool: ToolSpec, vendor: str) -> Iterator[str]:
+def _tool_problems(tool: ToolSpec, model: Model) -> Iterator[str]:
     if not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", tool.name):
         yield "needs a name of 1 to 64 ASCII letters, digits, '_' or '-'."
-    if invalid := _invalid(tool.schema):
+    try:
+        schema = acceptable(tool.schema, for_openai=model.vendor == "openai")
+    except (AttributeError, TypeError):
+        schema = tool.schema
+    if invalid := _invalid(schema):
         yield from invalid
-    elif tool.schema.get("type") != "object" or tool.schema.keys() & {"anyOf", "oneOf", "allOf"}:
-        yield "must take one object of named arguments, with no anyOf, oneOf or allOf at the top."
-    elif vendor == "anthropic":
-        for name in tool.schema.get("properties", {}):
+    elif schema.get("type") != "object":
+        yield "must take one object of named arguments."
+    elif model.vendor == "anthropic" and "claude" in model.id:
+        for name in schema.get("properties", {}):
             if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name):
-                yield f"has the argument {name!r}. Use 1 to 64 ASCII letters, digits, '_' or '-'."
-    elif _has_bare_array(tool.schema):
-        yield "has an array with no `items`, such as a tuple. Use a list or a model."
-
-
-def _has_bare_array(node: Any) -> bool:
-    if isinstance(node, dict):
-        bare = node.get("type") == "array" and "items" not in node
-        return bare or any(map(_has_bare_array, node.values()))
-    return isinstance(node, list) and any(map(_has_bare_array, node))
+                yield (
+                    f"has the argument {name!r}, and Claude takes only names of 1 to 64 ASCII "
+                    "letters, digits, '_', '.' or '-'. Rename it, or leave the tool out."
+                )
 
 
 def _invalid(schema: Json) -> list[str]:

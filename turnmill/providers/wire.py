@@ -20,6 +20,7 @@ class WireFormat(Protocol):
         self,
         setup: Setup,
         messages: Sequence[Message],
+        /,
         *,
         max_tokens: int,
         use_tools: bool = True,

@@ -73,6 +73,10 @@ class Provider:
         record.prompt = conversation.prompt
         if not self.settings.serves(conversation.model):
             raise Refused(Fault.unknown_model(conversation.model))
+        if conversation.output_schema and "no_structured_output" in self.settings.quirks:
+            openai = Fault(400, "This response_format type is unavailable now")
+            message = "output_config.format: Extra inputs are not permitted"
+            raise Refused(Fault(400, message, openai=openai))
         if (tokens := prompt.chain.tokens) > (window := self.settings.context_window):
             message = f"Your input of {tokens} tokens exceeds the context window of {window}."
             openai = Fault(400, message, code="context_length_exceeded")

@@ -20,6 +20,7 @@ Quirk = Literal[
     "broken_arguments",
     "no_usage",
     "choke_on_broken_arguments",
+    "no_structured_output",
 ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from turnmill.codec import Json
 from turnmill.simulator.conversation import Call, Conversation, Message, ToolResult
+from turnmill.simulator.formats import schemas
 from turnmill.simulator.prompt import (
     NAME_PATTERN,
     Chain,
@@ -45,6 +46,8 @@ def read(body: Json, quirks: Collection[str]) -> Prompt:
     chain = Chain()
     tools, system = body.get("tools") or [], as_blocks(body.get("system") or None)
     _check_tools(tools)
+    output_schema = ((body.get("output_config") or {}).get("format") or {}).get("schema")
+    schemas.check_anthropic_grammar(tools, output_schema)
     _check_text("system", system)
     markers = sum(_add(chain, "tool", tool) for tool in tools)
     markers += sum(_add(chain, "system", block) for block in system)
@@ -86,7 +89,7 @@ def read(body: Json, quirks: Collection[str]) -> Prompt:
         messages=messages,
         tools=[tool["name"] for tool in tools if "name" in tool],
         tools_allowed=(body.get("tool_choice") or {}).get("type") != "none",
-        output_schema=((body.get("output_config") or {}).get("format") or {}).get("schema"),
+        output_schema=output_schema,
         body=body,
     )
     return Prompt(
@@ -122,8 +125,7 @@ def _check_tools(tools: list[Json]) -> None:
         where = f"tools.{index}.custom"
         if not NAME_PATTERN.fullmatch(tool["name"]):
             raise invalid(f"{where}.name: String should match pattern '^{NAME_PATTERN.pattern}$'")
-        if tool["input_schema"].get("type") != "object":
-            raise invalid(f"{where}.input_schema.type: Input should be 'object'")
+        schemas.check_anthropic_tool(f"{where}.input_schema", tool["input_schema"])
     names = [tool["name"] for tool in tools if "name" in tool]
     if len(set(names)) < len(names):
         raise invalid("tools: Tool names must be unique.")

@@ -4,6 +4,7 @@ import math
 
 from turnmill.codec import Json
 from turnmill.simulator.conversation import ToolResult
+from turnmill.simulator.formats import schemas
 from turnmill.simulator.prompt import NAME_PATTERN, as_blocks, media_of, text_of
 from turnmill.simulator.quota import Bucket
 from turnmill.simulator.turns import Fault, Refused, invalid
@@ -57,8 +58,10 @@ def check_functions(functions: list[Json]) -> list[str]:
         if not NAME_PATTERN.fullmatch(function["name"]):
             pattern = NAME_PATTERN.pattern
             raise invalid(f"Invalid 'tools[{index}].name': it does not match '^{pattern}$'.")
+        if parameters := function.get("parameters"):
+            schemas.check_openai_function(function["name"], parameters)
         if function.get("strict"):
-            _check_strict(function["name"], function.get("parameters") or {})
+            schemas.check_openai_strict(function["name"], function.get("parameters") or {})
     names = [function["name"] for function in functions]
     if len(set(names)) < len(names):
         raise invalid("Invalid 'tools': function names must be unique.")
@@ -70,24 +73,8 @@ def output_schema(declared: Json | None) -> Json | None:
         return None
     name, schema = declared["name"], dict(declared["schema"])
     if declared.get("strict"):
-        _check_strict(name, schema)
+        schemas.check_openai_strict(name, schema)
     return schema
-
-
-def _check_strict(name: str, schema: Json) -> None:
-    properties = schema.get("properties", {})
-    if schema.get("type") == "object" and (
-        schema.get("additionalProperties") is not False
-        or set(schema.get("required", ())) != set(properties)
-    ):
-        raise invalid(
-            f"Invalid schema for '{name}': in strict mode 'additionalProperties' must be false, "
-            "and 'required' must list every key in 'properties'."
-        )
-    items = [schema["items"]] if "items" in schema else []
-    named = [*properties.values(), *schema.get("$defs", {}).values()]
-    for inner in (*named, *schema.get("anyOf", ()), *items):
-        _check_strict(name, inner)
 
 
 def tool_result(name: str, content: object) -> ToolResult:

@@ -1,0 +1,90 @@
+"""Asking again with less for the server to enforce, when it refuses a schema.
+
+No list says which host, model and schema go together, so the refusal is how that is learned. It is
+not billed. Answers and arguments are validated here in any case.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+from msgspec import structs
+
+from turnmill.codec import dumps
+from turnmill.providers.exchange import (
+    Enforced,
+    Message,
+    ProviderError,
+    Request,
+    Response,
+    Setup,
+    Variants,
+)
+
+P = ParamSpec("P")
+Encode = Callable[Concatenate[Setup, Sequence[Message], P], Request]
+
+_LEVELS: list[Enforced] = ["all", "output", "nothing"]
+# A thinking signature holds only for the level at which its conversation began.
+_ABOUT_SCHEMAS = re.compile(
+    r"response.format|output.(format|config)|text\.format|schema|structured|\bstrict|grammar"
+    r"|signature",
+    re.IGNORECASE,
+)
+_REFUSALS = {400, 404, 405, 415, 422, 501}
+_REMEMBERED = 1024
+
+
+def with_variants(encode: Encode[P]) -> Encode[P]:
+    @wraps(encode)
+    def encode_all(
+        setup: Setup, messages: Sequence[Message], /, *more: P.args, **how: P.kwargs
+    ) -> Request:
+        request = encode(setup, messages, *more, **how)
+        if not (setup.tools or setup.output_schema):
+            return request
+
+        def at(level: Enforced) -> Request:
+            return encode(structs.replace(setup, enforced=level), messages, *more, **how)
+
+        schemas = hash(dumps((setup.tools, setup.output_schema, setup.enforced)))
+        variants = Variants(schemas, setup.enforced, setup.output_schema is not None, at)
+        return structs.replace(request, variants=variants)
+
+    return encode_all
+
+
+class Loosener:
+    """Remembers, for one host and model, the level at which each set of schemas was last taken."""
+
+    def __init__(self, send: Callable[[Request], Awaitable[Response]]) -> None:
+        self._send = send
+        self._taken: dict[int, Enforced] = {}
+
+    async def send(self, request: Request) -> Response:
+        if (variants := request.variants) is None:
+            return await self._send(request)
+        taken = self._taken.get(variants.schemas)
+        # Some hosts refuse an output's schema without saying what they refuse.
+        unproven = variants.typed and taken is None
+        levels = _LEVELS[_LEVELS.index(variants.level) :]
+        refused: dict[bytes, ProviderError] = {}
+        for level in dict.fromkeys([taken or variants.level, *levels]):
+            variant = request if level == variants.level else variants.at(level)
+            if variant.body in refused:
+                continue
+            try:
+                response = await self._send(variant)
+            except ProviderError as error:
+                free = error.status in _REFUSALS and not (error.own_fault or error.maybe_billed)
+                suspect = (unproven and error.kind == "row") or _ABOUT_SCHEMAS.search(str(error))
+                if not (free and suspect):
+                    raise
+                refused[variant.body] = error
+                continue
+            if len(self._taken) >= _REMEMBERED:
+                self._taken.clear()
+            self._taken[variants.schemas] = level
+            return response
+        raise refused.popitem()[1]
