@@ -173,4 +173,4 @@ def test_a_tool_that_no_rewrite_can_save_is_refused_before_any_call(stage):
         turnmill.run(turnmill.Agent("a", tools=[resize]), ["Go."])
     assert sim.stats.calls == 0
     turnmill.run(turnmill.Agent("b", model="openai:gpt-5", tools=[resize]), ["Go."])
-    assert sim.stats.answered == 1
+    assert sent_tools(sim)[0]["strict"]

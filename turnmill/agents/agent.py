@@ -96,6 +96,7 @@ class Agent(AnyAgent[OutputT]):
             specs + self._more_specs(),
             [each.definition for each in given if isinstance(each, ServerTool)],
             self.output.schema,
+            enforced="all",
         )
         self._offered = [spec.name for spec in self.setup.tools]
         self.guards = Guards(guardrails, name, self._offered)

@@ -99,6 +99,9 @@ def request(
     own = text - frame.size + seen_media + most_media + _MESSAGE_MARKUP
     has_schemas = bool(setup.tools or setup.server_tools or setup.output_schema)
     most = own + frame.size + _TEMPLATE + has_schemas * _TOOL_PREAMBLE
+    if setup.output_schema:
+        # A host that refuses it in its own field is sent it again in the prompt, at full length.
+        most += len(dumps(setup.output_schema))
     if measured:
         added = sum(map(_most_tokens, turns[start:], parts[start:]))
         most = min(most, known + added + most_media)
