@@ -168,6 +168,7 @@ def test_flatten_keeps_order_and_refuses_mistakes():
     for items, message in [
         ([refund, [refund]], "Two tools are named refund"),
         ([fine], "Put @tool"),
+        ([Fee], "is a class"),
         ([files], r"files\(\)"),
         (["refund"], "not a tool"),
     ]:

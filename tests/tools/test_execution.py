@@ -176,11 +176,11 @@ from turnmill.tools import ToolContext, tool
 def hangs(): threading.Event().wait()
 
 @tool(description="Apart.", subprocess=True)
-def apart(): return os.getppid()
+def apart(): return os.getpid()
 
 context = ToolContext({}, "run", "key")
 print(asyncio.run(hangs.execute({}, context)).outcome)
-print(asyncio.run(apart.execute({}, context)).text == str(os.getpid()))
+print(int(asyncio.run(apart.execute({}, context)).text) != os.getpid())
 """
 
 

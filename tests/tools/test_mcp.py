@@ -13,7 +13,7 @@ import pytest
 from tests.servers import free_port, until
 from turnmill import simulator
 from turnmill.errors import DefinitionError
-from turnmill.tools import mcp
+from turnmill.tools import mcp, tool
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
@@ -102,7 +102,7 @@ def test_defining_the_tools_leaves_no_process_or_thread(tmp_path):
 def test_a_server_runs_only_in_the_worker_that_calls_it_and_ends_with_it(stage):
     def servers(process):
         children = process.children(recursive=True)
-        return [each for each in children if str(COMMAND[1]) in each.cmdline()]
+        return [each for each in children if each.cmdline()[1:2] == [str(COMMAND[1])]]
 
     stage.use_fleet()
     stage.simulate(lambda talk: talk.results[0].text if talk.turn else simulator.call("about"))
@@ -117,8 +117,15 @@ def test_a_server_runs_only_in_the_worker_that_calls_it_and_ends_with_it(stage):
     stage.cli("submit", "agent.py", stage.rows(["a", "b"]))
     stage.cli("wait")
     [server] = servers(supervisor)
-    assert [server.parent()] == worker.workers()
+    assert [server.parent().parent()] == worker.workers()
     assert {*servers(psutil.Process())} == {*before, server}
     worker.terminate()
     assert worker.wait() == 0
     until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_only_what_the_model_sent_is_forwarded(call, tools):
+    [add] = [each for each in tools if each.name == "tasks_add"]
+    assert add.bind({"a": 1}) == add.bind({"a": 1, "b": None}) == {"a": 1}
+    ruled = tool(add, approval=lambda b: b == 1)
+    assert ruled.needs_approval(ruled.bind({"a": 1}))

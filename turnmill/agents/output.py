@@ -1,17 +1,21 @@
 """What counts as an answer."""
 
+import json
 import re
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from turnmill import codec
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
+from turnmill.tools.arguments import decode_at, is_finite, problem
 from turnmill.tools.results import raised
 
-# Servers without structured output often wrap their JSON as Markdown.
-_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+# A server that does not know its model's format leaves the thinking in the text.
+_THINKING = re.compile(r"\s*<think>(?:.*?</think>\s*|.*)", re.DOTALL)
+_THOUGHT_END = re.compile(r"</think(?:ing)?>")
 
 
 class InvalidAnswer(Exception):
@@ -40,39 +44,82 @@ class Output:
 
     def parse(self, text: str) -> Any:
         """The answer as plain JSON data."""
+        text = _after_thinking(text)
         if not text.strip():
             raise InvalidAnswer("The answer is empty.")
         if self._adapter is None:
             return text
         try:
-            value = self._adapter.validate_json(codec.printable(_unfenced(text)))
+            value = self._validate(self._adapter, codec.printable(text))
+            if not is_finite(value):
+                raise InvalidAnswer("The answer holds NaN or infinity. Give finite numbers.")
             return self._adapter.dump_python(value, mode="json", by_alias=True)
         except ValidationError as error:
             raise InvalidAnswer(_explain(error)) from None
+        except InvalidAnswer:
+            raise
         except Exception as error:  # A user's own validator may raise anything.
             raise InvalidAnswer(f"Checking the answer raised {raised(error).text}") from None
+
+    def _validate(self, adapter: TypeAdapter[Any], text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_input=False)
+            if not _is_json(text):
+                if inner := _only_value(text, (self.schema or {}).get("type") == "array"):
+                    return self._validate(adapter, inner)
+                raise
+            # Each pass decodes some text, so they come to an end.
+            answer = {"answer": json.loads(text)}
+            wrong = (problem(each) for each in found)
+            if sum(decode_at(answer, ("answer", *each.place)) for each in wrong if each.mistyped):
+                return self._validate(adapter, json.dumps(answer["answer"]))
+            raise
 
     def best_of(self, text: str) -> Any:
         try:
             return self.parse(text)
         except InvalidAnswer:
-            return text if text.strip() else None
+            said = _after_thinking(text)
+            return said if said.strip() else None
 
     def load(self, stored: bytes) -> Any:
         """A stored answer as the user's type."""
         if self._adapter is None:
             return codec.loads(stored)
-        return self._adapter.validate_json(_unfenced(stored.decode()))
+        return self._adapter.validate_json(stored, by_alias=True, by_name=True)
 
 
-def _unfenced(text: str) -> str:
-    fenced = _FENCE.fullmatch(text)
-    return fenced[1] if fenced else text
+def _after_thinking(text: str) -> str:
+    thinking = _THINKING.match(text)
+    return text[thinking.end() :] if thinking else text
+
+
+def _only_value(text: str, is_array: bool) -> str | None:
+    """The one JSON value among a model's words. Of two, neither is taken for the answer."""
+    text = _THOUGHT_END.split(text)[-1].strip()
+    opener, closer = "[]" if is_array else "{}"
+    # The widest span comes first, since a fence may stand inside one of the value's strings.
+    for span in (text, text[text.find(opener) : text.rfind(closer) + 1]):
+        if _is_json(span):
+            return span
+    fenced = (re.sub(r"(?i)^json", "", each).strip() for each in text.split("```")[1::2])
+    values = set(filter(_is_json, fenced))
+    return values.pop() if len(values) == 1 else None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _explain(error: ValidationError) -> str:
     problems = (
-        f"{'.'.join(map(str, problem['loc'])) or 'answer'}: {problem['msg']}"
-        for problem in error.errors()[:10]
+        f"{'.'.join(map(str, each['loc'])) or 'answer'}: {each['msg']}"
+        for each in error.errors()[:10]
     )
     return f"The answer does not fit the schema. {'; '.join(problems)}"

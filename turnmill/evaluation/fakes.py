@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.errors import InputError
 from turnmill.providers import Model
 from turnmill.tools import ServerTool, Tool
+from turnmill.tools.signatures import call_by_name, is_async
 
 # What the model is told by a tool that has side effects and no fake.
 PLACEHOLDER = "Done."
@@ -26,7 +28,8 @@ class Fake(Tool):
         self.function = fake if callable(fake) else lambda **arguments: fake
         self.read_only, self.idempotent, self.subprocess = True, False, False
         self.seed = self.fleet_concurrency = self.per_minute = None
-        self._is_async = inspect.iscoroutinefunction(fake)
+        waits = is_async(self.function)
+        self._source = replace(real._source, invoke=call_by_name, is_async=waits)
         if self._context not in inspect.signature(self.function).parameters:
             self._context = None
 

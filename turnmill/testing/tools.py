@@ -1,6 +1,5 @@
 """One call to a tool, as the engine would make it, with no agent and no ledger."""
 
-import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +10,7 @@ from turnmill import codec
 from turnmill.codec import Json
 from turnmill.media import Media
 from turnmill.tools import Tool, ToolContext, ToolError
+from turnmill.tools.loops import run_alone
 
 
 class Called(Struct):
@@ -34,7 +34,7 @@ def call_tool(tool: Tool, arguments: Json, context: ToolContext | None = None) -
     running = tool.execute(bound, context or ToolContext({}, "test", str(uuid.uuid4())))
     # On a thread of its own, so that an async test can call this too.
     with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(asyncio.run, running).result()
+        result = pool.submit(run_alone, running).result()
     value = codec.loads(result.text.encode()) if result.is_json else result.text
     returned = value if result.outcome == "ok" else None
     return Called(result.outcome, result.text, returned, result.media, needs_approval)

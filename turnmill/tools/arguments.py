@@ -1,118 +1,179 @@
 """A tool's arguments: the JSON Schema that the model sees, and the check of what it sends."""
 
+import copy
 import dataclasses
-import inspect
-import math
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
-from types import SimpleNamespace
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import TypedDict
+from pydantic_core import ErrorDetails
 
 from turnmill.codec import Json
-from turnmill.errors import DefinitionError
 from turnmill.tools.results import ToolError
-from turnmill.tools.workspace import ToolContext
 
 MAX_DEPTH = 64
 MAX_PROBLEMS = 10
+# Text that holds JSON may hold more such text.
+_REPAIRS = 3
 
 
-class Arguments(NamedTuple):
-    """`validate` returns the values for the call, or raises ToolError.
+class Problem(NamedTuple):
+    """`mistyped` says that the value is of the wrong kind, and not merely out of range."""
 
-    `context` names the parameter that takes the ToolContext.
+    place: Sequence[Any]
+    message: str
+    mistyped: bool
+
+
+class Misfit(Exception):
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.problems = problems
+
+
+class Bound(dict[str, Any]):
+    """Validated values, by the names that the function has for them. `sent` is their JSON."""
+
+    __slots__ = ("sent",)
+    sent: Json
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """What a tool takes.
+
+    Attributes:
+        validate: Returns the values for the call, or raises Misfit.
+        spellings: For each of the function's names, those under which the model may send it. It
+            has none if it is made of all that the model sends.
+        assumed: Values that the function gets although no call passes them.
+        context: The parameter that takes the ToolContext.
     """
 
     schema: Json
     validate: Callable[[Json], Json]
+    spellings: Mapping[str, Sequence[str]]
+    assumed: Json = dataclasses.field(default_factory=dict)
     context: str | None = None
 
+    def bind(self, tool: str, sent: Json) -> Bound:
+        values, sent = self._validated(tool, sent, _REPAIRS)
+        bound = Bound(values)
+        bound.sent = sent
+        for name, value in values.items():
+            spellings = self.spellings.get(name, (name,))
+            # A default may well be infinite.
+            if name in sent or not spellings or any(each in sent for each in spellings):
+                check_finite(name, value)
+        return bound
 
-def from_signature(name: str, function: Callable[..., Any], notes: Mapping[str, str]) -> Arguments:
-    fields: dict[str, Any] = {}
-    context = None
-    for parameter in inspect.signature(function).parameters.values():
-        hint = _hint(name, function, parameter)
-        if hint in (ToolContext, ToolContext | None):
-            context = parameter.name
-            continue
-        if parameter.name in notes:
-            hint = Annotated[hint, Field(description=notes[parameter.name])]
-        if isinstance(parameter.default, FieldInfo):
-            hint = Annotated[hint, parameter.default]
-        elif parameter.default is not parameter.empty:
-            hint = Annotated[hint, Field(default=parameter.default)]
-        fields[parameter.name] = hint
-    # Unlike a model, a TypedDict allows any name for a field, and validates straight to a dict.
-    shape = TypedDict("Arguments", fields)  # type: ignore[misc]
-    shape.__pydantic_config__ = ConfigDict(extra="forbid")  # type: ignore[attr-defined]
-    try:
-        adapter = TypeAdapter(shape)
-        schema = adapter.json_schema(schema_generator=_Untitled)
-    except PydanticUserError as error:
-        raise DefinitionError(
-            f"Tool {name} has an argument that JSON cannot carry. Use plain types, enums, "
-            f"dataclasses or pydantic models. ({error.message.partition('. ')[0]})"
-        ) from None
-    del schema["title"]
-    validate_python = adapter.validator.validate_python
-
-    def validate(arguments: Json) -> Json:
+    def _validated(self, tool: str, sent: Json, repairs: int) -> tuple[Json, Json]:
         try:
-            values: Json = validate_python(arguments)
+            return self.validate(sent), sent
+        except Misfit as misfit:
+            problems = misfit.problems
+        for name, value in sent.items():
+            check_finite(name, value)  # This also bounds the depth of the copy.
+        repaired = copy.deepcopy(sent)
+        if repairs and sum(_repair(repaired, each.place) for each in problems if each.mistyped):
+            return self._validated(tool, repaired, repairs - 1)
+        lines = [
+            f"- {'.'.join(map(str, place))[:100] or 'arguments'}: {message[:300]}"
+            for place, message, _ in islice(problems, MAX_PROBLEMS)
+        ]
+        raise ToolError("\n".join([f"{tool} was not run. Fix these and call it again:", *lines]))
+
+
+def _repair(arguments: Json, place: Sequence[Any]) -> bool:
+    """Mend two habits of models: null for "left out", and a list or an object sent as text."""
+    holder, key, value = _find(arguments, place)
+    if value is None and isinstance(holder, dict):
+        del holder[key]
+        return True
+    return decode_at(arguments, place)
+
+
+def decode_at(data: Json, place: Sequence[Any]) -> bool:
+    """If the value at that place is text that holds a list or an object, put that in its stead."""
+    holder, key, value = _find(data, place)
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            holder[key] = json.loads(value)
+            return True
+    return False
+
+
+def _find(data: Json, place: Sequence[Any]) -> tuple[Any, Any, Any]:
+    holder: Any = None
+    key: Any = None
+    value: Any = data
+    for part in place:
+        # A place also names the members of unions, which lead nowhere.
+        in_list = isinstance(value, list) and isinstance(part, int) and part < len(value)
+        if in_list or (isinstance(value, dict) and part in value):
+            holder, key, value = value, part, value[part]
+    return holder, key, value
+
+
+def validating(validator: Any, **options: Any) -> Callable[[Json], Any]:
+    """A `validate` from one of pydantic's validators."""
+
+    def validate(sent: Json) -> Any:
+        try:
+            return validator.validate_python(sent, **options)
         except ValidationError as error:
             found = error.errors(include_url=False, include_input=False)
-            raise _invalid(name, ((each["loc"], each["msg"]) for each in found)) from None
-        return values
+        # A strict model takes an enum or a date only from JSON, which is the slower road.
+        try:
+            return validator.validate_json(json.dumps(sent), **options)
+        except ValidationError as error:
+            again = error.errors(include_url=False, include_input=False)
+            found = found if again[0]["type"] == "json_invalid" else again
+        except RecursionError:
+            pass
+        raise Misfit([problem(each) for each in found])
 
-    return Arguments(schema, validate, context)
-
-
-def from_schema(name: str, schema: Json) -> Arguments:
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from referencing import Registry
-
-    kind = validators.validator_for(schema, Draft202012Validator)
-    try:
-        kind.check_schema(schema)
-    except SchemaError as error:
-        raise DefinitionError(f"Tool {name} has a broken JSON Schema: {error.message}") from None
-    # The default registry would fetch a remote $ref.
-    validator = kind(schema, registry=Registry())
-    properties = schema.get("properties", {})
-    defaults = {
-        key: about["default"]
-        for key, about in properties.items()
-        if isinstance(about, dict) and about.get("default") is not None
-    }
-
-    def validate(arguments: Json) -> Json:
-        if found := [*islice(validator.iter_errors(arguments), MAX_PROBLEMS)]:
-            raise _invalid(name, ((each.absolute_path, each.message) for each in found))
-        return defaults | arguments
-
-    return Arguments({"type": "object", "properties": {}} | schema, validate)
+    return validate
 
 
-def check_finite(name: str, value: object, depth: int = 0) -> None:
+def problem(error: ErrorDetails) -> Problem:
+    kind = error["type"]
+    mistyped = kind.endswith("_type") or kind in ("enum", "literal_error", "is_instance_of")
+    return Problem(error["loc"], error["msg"], mistyped)
+
+
+def spellings_of(name: str, field: FieldInfo) -> list[str]:
+    alias = field.validation_alias or field.alias or name
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return [each if isinstance(each, str) else str(each.path[0]) for each in choices]
+
+
+def check_finite(name: str, value: object) -> None:
     """NaN makes every comparison false, so `amount > 100` would wave it through.
 
     This looks at validated values, because validation turns the text "nan" into a float.
     """
+    try:
+        if not is_finite(value, MAX_DEPTH):
+            raise ToolError(f"Argument {name} holds NaN or infinity. Send a finite number.")
+    except RecursionError:
+        message = f"Argument {name} is nested over {MAX_DEPTH} levels deep. Flatten it."
+        raise ToolError(message) from None
+
+
+def is_finite(value: object, levels: int = 250) -> bool:
+    """Whether every number in it is. A model's defaults, which nobody sent, may be infinite."""
     if isinstance(value, (str, int)) or value is None:
-        return
+        return True
     if isinstance(value, (float, Decimal)):
-        if not Decimal(value).is_finite():
-            raise ToolError(f"Argument {name} holds {value}. Send a finite number.")
-        return
-    if depth > MAX_DEPTH:
-        raise ToolError(f"Argument {name} is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        return Decimal(value).is_finite()
+    if levels < 0:
+        raise RecursionError("the value is nested too deeply")
     parts: Iterable[object] = ()
     if isinstance(value, Mapping):
         parts = [*value, *value.values()]
@@ -120,52 +181,6 @@ def check_finite(name: str, value: object, depth: int = 0) -> None:
         parts = [part for key, part in value if key in value.model_fields_set]
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    elif isinstance(value, (list, tuple, set, frozenset)):
+    elif isinstance(value, (list, tuple, set, frozenset, deque)):
         parts = value
-    for part in parts:
-        check_finite(name, part, depth + 1)
-
-
-def _hint(name: str, function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-        raise DefinitionError(
-            f"Tool {name} takes `{parameter}` as a {parameter.kind.description} parameter, but a "
-            "model passes each argument by its name. Give it ordinary named parameters."
-        )
-    if parameter.annotation is parameter.empty:
-        raise DefinitionError(
-            f"Argument {parameter.name} of tool {name} has no type. "
-            f"Add a hint, such as `{parameter.name}: str`."
-        )
-    # One at a time, so that a return type imported only for type checkers does no harm.
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    try:
-        return get_type_hints(holder, scope, include_extras=True)["hint"]
-    except NameError as error:
-        raise DefinitionError(
-            f"The type of argument {parameter.name} of tool {name} cannot be found: {error}. "
-            "Define or import it at the top of the module, above the tool."
-        ) from None
-
-
-def _invalid(name: str, problems: Iterable[tuple[Iterable[object], str]]) -> ToolError:
-    lines = [
-        f"- {'.'.join(map(str, place))[:100] or 'arguments'}: {message[:300]}"
-        for place, message in islice(problems, MAX_PROBLEMS)
-    ]
-    return ToolError("\n".join([f"{name} was not run. Fix these and call it again:", *lines]))
-
-
-class _Untitled(GenerateJsonSchema):
-    """A field's title repeats its name, and would be paid for in every request."""
-
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def encode_default(self, dft: Any) -> Any:
-        default = super().encode_default(dft)
-        beyond_json = isinstance(default, float) and not math.isfinite(default)
-        return str(default) if beyond_json else default
+    return all(is_finite(part, levels - 1) for part in parts)

@@ -7,14 +7,15 @@ import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic, TypeAlias, Unpack, overload
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeAlias, Unpack, overload
 
-import docstring_parser
+from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
-from turnmill.tools.arguments import check_finite, from_schema, from_signature
+from turnmill.tools import frameworks
 from turnmill.tools.options import (
     DEFAULT_RETRIES,
     ToolOptions,
@@ -22,12 +23,14 @@ from turnmill.tools.options import (
     check_name,
     check_options,
 )
-from turnmill.tools.results import ToolError, ToolResult, attempt, raised, returned
+from turnmill.tools.results import ToolError, ToolResult, attempt, finish, raised
+from turnmill.tools.sources import Source, of_callable
 from turnmill.tools.threads import on_thread
 from turnmill.tools.workspace import ToolContext
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any, covariant=True)
+T = TypeVar("T")
 
 # The loop holds tasks weakly, and nothing else holds one that has outlived its timeout.
 _running: set[asyncio.Task[None]] = set()
@@ -43,7 +46,7 @@ class Tool(Generic[P, R]):
 
     def __init__(
         self,
-        function: Callable[P, R],
+        function: Callable[P, R] | Source,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -51,25 +54,33 @@ class Tool(Generic[P, R]):
         internal: bool = False,
         **options: Unpack[ToolOptions],
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
-        self.name: str = getattr(function, "__name__", "") if name is None else name
+        if isinstance(function, Tool):
+            source = function._source
+        elif isinstance(function, Source):
+            source = function
+        elif frameworks.is_foreign(function):
+            source = frameworks.adopt(function, options)
+        else:
+            source = of_callable(function, name, schema)
+        options = source.options | options
+        self.function: Callable[P, R] = source.function
+        if inspect.isroutine(self.function):
+            functools.update_wrapper(self, self.function, updated=())
+        self.name = source.name if name is None else name
         check_name("a tool", self.name)
         check_options(self.name, options)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise DefinitionError(f"Tool {self.name} is a generator. Return a list instead.")
-        summary, notes = _read_docstring(function)
-        self.description = (description or summary).strip()
+        self.description = (description or source.description).strip()
         if not self.description:
             raise DefinitionError(
                 f"Tool {self.name} has no description, which a model needs to choose it. "
-                "Give it a docstring or description=."
+                'Put @tool(description="...") above it, or give it a docstring.'
             )
-        self.schema, self._validate, self._context = (
-            from_signature(self.name, function, notes)
-            if schema is None
-            else from_schema(self.name, schema)
+        self._source: Source = dataclasses.replace(
+            source, name=self.name, description=self.description, options=options
         )
+        self.schema, self._context = source.arguments.schema, source.arguments.context
         self.read_only = options.get("read_only", False)
         self.idempotent = options.get("idempotent", False)
         self.internal = internal
@@ -87,8 +98,21 @@ class Tool(Generic[P, R]):
         self.reads_row = bool(self._context) and options.get("reads_row", True)
         # Puts the row's first files in place. `flatten` shares it among an agent's tools.
         self.seed: Callable[[ToolContext], Awaitable[None]] | None = None
-        self._rule = approval_rule(self.name, self.approval, self.schema["properties"])
-        self._is_async = inspect.iscoroutinefunction(function)
+        if isinstance(function, Tool):
+            self.seed = function.seed
+        self._rule = approval_rule(self.name, self.approval, source.arguments)
+        # A tool may change the process's folder, and must not move the others with it.
+        self._folder = Path.cwd() if self.subprocess else Path()
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """In the body of a class, it gives each instance a tool of its own."""
+        method: Any = self.function
+        if not self._source.unbound or (instance is None and not isinstance(method, classmethod)):
+            return self
+        bound = copy.copy(self)
+        bound.function = method.__get__(instance, owner)
+        bound._source = dataclasses.replace(self._source, function=bound.function, unbound=False)
+        return bound
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -108,97 +132,116 @@ class Tool(Generic[P, R]):
                 f"{json.dumps(arguments[:200])}. Call it again with an object that fits its schema."
             )
         try:
-            bound = self._validate(arguments)
+            return self._source.arguments.bind(self.name, arguments)
         except ToolError:
             raise
         except Exception as error:  # A user's own validator may raise anything.
             raise ToolError(f"{self.name} was not run. {raised(error).text}") from None
-        for key in arguments:
-            check_finite(key, bound.get(key))
-        return bound
 
     def needs_approval(self, bound: Json) -> bool:
         """Raises whatever the user's rule raises."""
-        return self._rule(bound)
+        return self._rule(self._source.arguments.assumed | bound)
 
     async def execute(self, bound: Json, context: ToolContext) -> ToolResult:
         """Run one call. Every failure is a result; only the caller's own cancellation is raised."""
-        arguments = bound
+        values = bound
         if self._context:
             given = context if self.reads_row else dataclasses.replace(context, row={})
-            arguments = {**bound, self._context: given}
+            values = {**bound, self._context: given}
         loop = asyncio.get_running_loop()
-        task = None
-        if self._is_async or self.subprocess or self.seed:
-            # In a task of its own, a tool that ignores cancellation cannot hold up its timeout.
-            future: asyncio.Future[ToolResult] = loop.create_future()
-            task = loop.create_task(self._run(arguments, context, future))
-            _running.add(task)
-            task.add_done_callback(_running.discard)
+        deadline = loop.time() + self.timeout
+        if self._source.is_async or self.subprocess or self.seed:
+            pending: Awaitable[Any] = self._run(values, context)
         else:
             try:
-                future = on_thread(attempt, self.function, arguments)
+                future = on_thread(attempt, self._source.invoke, self.function, values)
             except RuntimeError as error:
                 return ToolResult(f"{self.name} was not run: {error}.", "error")
-        timer = loop.call_later(self.timeout, self._expire, future)
+            begun = await self._until(deadline, future)
+            if isinstance(begun, ToolResult):
+                return begun
+            pending = begun
+        # In a task of its own, a tool that ignores cancellation cannot hold up its timeout.
+        ended: asyncio.Future[ToolResult] = loop.create_future()
+        task = loop.create_task(_settle(pending, ended))
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+        try:
+            return await self._until(deadline, ended)
+        finally:
+            task.cancel()
+
+    async def _run(self, values: Json, context: ToolContext) -> object:
+        invoke = self._source.invoke
+        if self.seed:
+            await self.seed(context)
+        if self.subprocess:
+            from turnmill.tools.isolation import call_apart
+
+            call = invoke, self.function, values
+            return await call_apart(*call, self._context, self._folder, self.timeout)
+        if self._source.is_async:
+            return invoke(self.function, values)
+        return await on_thread(attempt, invoke, self.function, values)
+
+    async def _until(self, deadline: float, future: asyncio.Future[T]) -> T:
+        timer = future.get_loop().call_at(deadline, self._expire, future)
         try:
             return await future
         finally:
             timer.cancel()
-            if task:
-                task.cancel()
 
-    async def _run(
-        self, arguments: Json, context: ToolContext, future: asyncio.Future[ToolResult]
-    ) -> None:
-        function: Callable[..., Any] = self.function
-        try:
-            if self.seed:
-                await self.seed(context)
-            if self.subprocess:
-                from turnmill.tools.isolation import call_apart
-
-                result = await call_apart(function, arguments, self._context, self.timeout)
-            elif self._is_async:
-                result = returned(await function(**arguments))
-            else:
-                result = await on_thread(attempt, function, arguments)
-        except BaseException as error:
-            result = raised(error)
-        if not future.done():
-            future.set_result(result)
-
-    def _expire(self, future: asyncio.Future[ToolResult]) -> None:
+    def _expire(self, future: asyncio.Future[Any]) -> None:
         if not future.done():
             text = f"{self.name} did not finish within {self.timeout:g} seconds."
             future.set_result(ToolResult(text, "timeout"))
 
 
-def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description of the whole, and of each argument."""
-    text = "" if isinstance(function, functools.partial) else inspect.getdoc(function) or ""
-    parsed = docstring_parser.parse(text)
-    notes = {each.arg_name: each.description for each in parsed.params if each.description}
-    if not notes:
-        return text, {}
-    returns = parsed.returns and parsed.returns.description
-    parts = [parsed.description, returns and f"Returns: {returns}"]
-    return "\n\n".join(part.strip() for part in parts if part), notes
+async def _settle(pending: Awaitable[Any], ended: asyncio.Future[ToolResult]) -> None:
+    result = await finish(pending)
+    if not ended.done():
+        ended.set_result(result)
+
+
+class NamedTool(Protocol):
+    """A tool of turnmill's, or of another framework."""
+
+    @property
+    def name(self) -> str: ...
+
+
+class _Labelled(ToolOptions, total=False):
+    name: str | None
+    description: str | None
 
 
 @overload
-def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[_Labelled]) -> Tool[P, R]: ...
 @overload
-def tool(
-    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
-) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a tool of a plain or async function, from its type hints and docstring."""
+def tool(function: NamedTool, /, **options: Unpack[_Labelled]) -> Tool: ...
+@overload
+def tool(**options: Unpack[_Labelled]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
+    """Make a tool of any callable, from its type hints and docstring, or of a framework's tool."""
     if function is None:
         return functools.partial(Tool, **options)
-    if not callable(function):
+    if isinstance(function, str):
         raise DefinitionError(f"@tool takes options by name, as in @tool(name={function!r}).")
+    if not (_can_be_tool(function) or isinstance(function, classmethod)):
+        raise _not_a_tool(function)
     return Tool(function, **options)
+
+
+def _can_be_tool(item: object) -> bool:
+    return callable(item) or frameworks.is_foreign(item)
+
+
+def _not_a_tool(item: object) -> DefinitionError:
+    shown = repr(item) if isinstance(item, (str, int, type(None))) else f"A {type(item).__name__}"
+    return DefinitionError(
+        f"{shown} is not a tool. List functions, built-in sets, or the function tools of "
+        "LangChain, pydantic-ai, the OpenAI Agents SDK or Anthropic's SDK."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,7 +255,7 @@ class ServerTool:
         return str(self.definition.get("name") or self.definition.get("type"))
 
 
-Tools: TypeAlias = "Tool | ServerTool | Iterable[Tools]"
+Tools: TypeAlias = "NamedTool | Callable[..., Any] | Iterable[Tools]"
 
 
 def flatten(items: Tools) -> list[Tool | ServerTool]:
@@ -232,17 +275,29 @@ def flatten(items: Tools) -> list[Tool | ServerTool]:
     return [*found.values()]
 
 
-def _leaves(item: object) -> Iterable[Tool | ServerTool]:
+def _leaves(item: Any) -> Iterable[Tool | ServerTool]:
+    if isinstance(item, Tool) and item._source.unbound:
+        raise DefinitionError(
+            f"Tool {item.name} is a method. Take it from an instance: tools=[instance.{item.name}]."
+        )
     if isinstance(item, (Tool, ServerTool)):
         yield item
-    elif isinstance(item, Iterable) and not isinstance(item, (str, bytes, dict)):
-        # A set has no order of its own, and a batch's definition must be the same in every process.
-        for each in sorted(item, key=repr) if isinstance(item, (set, frozenset)) else item:
-            yield from _leaves(each)
-    elif inspect.isroutine(item):
+    elif inspect.isfunction(item) and (item.__module__ or "").startswith("turnmill.tools."):
         name = item.__name__
-        built_in = (item.__module__ or "").startswith("turnmill.tools.")
-        advice = f"Call it: tools=[{name}()]" if built_in else "Put @tool above its definition"
-        raise DefinitionError(f"{name} is a function, not a tool. {advice}.")
+        raise DefinitionError(f"{name} makes tools, and is not one. Call it: tools=[{name}()].")
+    elif inspect.isclass(item):
+        raise DefinitionError(f"{item.__name__} is a class, not a tool. List an instance of it.")
+    elif _can_be_tool(item):
+        yield from _leaves(Tool(item))
+    elif "pydantic_ai.FunctionToolset" in frameworks.classes_of(item):
+        yield from _leaves([*item.tools.values()])
+    elif isinstance(item, Iterable) and not isinstance(item, (str, bytes, dict, BaseModel)):
+        found = [leaf for each in item for leaf in _leaves(each)]
+        # A set has no order of its own, and a batch's definition must be the same in every process.
+        yield from (
+            sorted(found, key=lambda each: each.name)
+            if isinstance(item, (set, frozenset))
+            else found
+        )
     else:
-        raise DefinitionError(f"{item!r} is not a tool. List @tool functions and built-in sets.")
+        raise _not_a_tool(item)

@@ -7,23 +7,31 @@ alive. The function travels by value, since a notebook or a file loaded by path 
 import dataclasses
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from turnmill.codec import Json
+from turnmill.tools.lifeline import tied
+from turnmill.tools.loops import run_alone
 from turnmill.tools.processes import child
-from turnmill.tools.results import ToolError, ToolResult, attempt, raised
+from turnmill.tools.results import ToolError, ToolResult, attempt, finish, raised
+from turnmill.tools.signatures import Invoke, layers
 from turnmill.tools.workspace import Workspace
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 async def call_apart(
-    function: Callable[..., Any], arguments: Json, context_name: str | None, timeout: float
+    invoke: Invoke,
+    function: Callable[..., Any],
+    arguments: Json,
+    context_name: str | None,
+    folder: Path,
+    timeout: float,
 ) -> ToolResult:
     workspace = copy = Workspace()
     if context_name:
@@ -31,8 +39,9 @@ async def call_apart(
         workspace, copy = context.workspace, Workspace()
         copy.changes.update(await workspace.read_all())
         arguments = {**arguments, context_name: dataclasses.replace(context, workspace=copy)}
-    call = _pack(function, (function, arguments, copy, timeout))
-    async with child(sys.executable, "-c", _MAIN, *map(str, sys.path)) as process:
+    call = _pack(function, (invoke, function, arguments, copy))
+    command = tied(sys.executable, "-c", _MAIN, *map(str, sys.path), seconds=timeout + 1)
+    async with child(*command, cwd=folder) as process:
         reply, _ = await process.communicate(call)
     if process.returncode or not reply:
         raise ChildProcessError(f"the tool's process ended with status {process.returncode}")
@@ -44,7 +53,7 @@ async def call_apart(
 
 
 def _pack(function: Callable[..., Any], call: object) -> bytes:
-    module = sys.modules.get(function.__module__)
+    module = sys.modules.get(getattr([*layers(function)][-1], "__module__", ""))
     if module:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -66,16 +75,15 @@ def serve() -> None:
     os.dup2(2, 1)  # What the tool prints must not mix with its result.
     changes: dict[str, bytes | None] = {}
     try:
-        function, arguments, workspace, timeout = pickle.load(sys.stdin.buffer)
+        invoke, function, arguments, workspace = pickle.load(sys.stdin.buffer)
     except Exception as error:
         result = ToolResult(
             f"The tool's subprocess could not load it. {raised(error).text}", "error"
         )
     else:
-        # If the worker is killed, the kernel still ends this process, even inside a C loop.
-        signal.setitimer(signal.ITIMER_REAL, timeout + 1)
         before = dict(workspace.changes)
-        result = attempt(function, arguments)
+        begun = attempt(invoke, function, arguments)
+        result = begun if isinstance(begun, ToolResult) else run_alone(finish(begun))
         changes = {
             path: data for path, data in workspace.changes.items() if data != before.get(path)
         }

@@ -3,11 +3,12 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
+from turnmill.tools.arguments import Arguments
 
 Approval = bool | Callable[..., object]
 
@@ -72,16 +73,20 @@ def _wanted(key: str, value: Any) -> str | None:
     return None if isinstance(value, bool) else "True or False"
 
 
-def approval_rule(name: str, approval: Approval, known: Collection[str]) -> Callable[[Json], bool]:
+def approval_rule(name: str, approval: Approval, arguments: Arguments) -> Callable[[Json], bool]:
     """Turn a rule that names some of the arguments into a function of them all."""
     if not callable(approval):
         return lambda bound: bool(approval)
+    known = [*dict.fromkeys([*arguments.spellings, *arguments.assumed])]
+    aliases = {alias for each in arguments.spellings.values() for alias in each}
     parameters = inspect.signature(approval).parameters.values()
     for each in parameters:
         if each.kind is each.VAR_KEYWORD:
             continue
         by_name = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        if not by_name or (each.name not in known and each.default is each.empty):
+        # Under an alias, a parameter with a default would quietly never see the argument.
+        meant = each.default is each.empty or each.name in aliases
+        if not by_name or (meant and each.name not in known):
             raise DefinitionError(
                 f"The approval rule of tool {name} takes `{each}`, which is not one of the tool's "
                 f"arguments by name. Choose from: {', '.join(known) or '(none)'}."

@@ -1,19 +1,19 @@
 """Whatever a tool returns or raises, as something that a model can read and a ledger can keep."""
 
-import asyncio
+import inspect
 import traceback
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 import msgspec
-from pydantic_core import to_json
 
 from turnmill import codec
 from turnmill.media import Media
 from turnmill.redaction import redact
+from turnmill.tools.values import MAX_SIZE, ResultTooLarge, as_json
 
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+_CUT = f"\n[The middle of this result was cut, because it is over {MAX_SIZE >> 20} MiB.]\n"
 
 
 class ToolError(Exception):
@@ -47,41 +47,67 @@ class ToolResult(msgspec.Struct, omit_defaults=True):
         return self.outcome in ("raised", "timeout") or self.retry_after is not None
 
 
-def attempt(function: Callable[..., Any], arguments: dict[str, Any]) -> ToolResult:
-    """Call a function away from the event loop."""
+def attempt(invoke: Callable[..., Any], *call: Any) -> ToolResult | Awaitable[Any]:
+    """Make a call away from the event loop. What it returns to be awaited is left to `finish`."""
     try:
-        value = function(**arguments)
-        return returned(asyncio.run(value) if isinstance(value, CoroutineType) else value)
+        value = invoke(*call)
+        return value if _is_pending(value) else returned(value)
     except BaseException as error:
         return raised(error)
 
 
+async def finish(pending: Awaitable[Any]) -> ToolResult:
+    try:
+        value = await pending
+        while _is_pending(value):
+            value = await value
+        return returned(value)
+    except BaseException as error:
+        return raised(error)
+
+
+def _is_pending(value: object) -> bool:
+    return type(value) is not str and inspect.isawaitable(value)
+
+
 def returned(value: object) -> ToolResult:
     if type(value) is str:
-        return ToolResult(value)
+        return ToolResult(_bounded(value))
     if isinstance(value, ToolResult):
         return value
     if isinstance(value, (bytes, bytearray)):
-        return ToolResult(value.decode(errors="backslashreplace"))
+        half = MAX_SIZE // 2
+        kept = value if len(value) <= MAX_SIZE else value[:half] + _CUT.encode() + value[-half:]
+        return ToolResult(_bounded(kept.decode(errors="backslashreplace")))
     if isinstance(value, Media):
         value = [value]
     if isinstance(value, (list, tuple)) and any(isinstance(part, Media) for part in value):
         media = [_viewable(part) for part in value if isinstance(part, Media)]
-        texts = [returned(part).text for part in value if not isinstance(part, Media)]
+        texts, size = [], sum(len(each.data) for each in media)
+        for part in value:
+            if not isinstance(part, Media):
+                texts.append(returned(part).text)
+                size += len(texts[-1])
+            if size > MAX_SIZE:
+                raise ResultTooLarge(f"{MAX_SIZE >> 20} MiB")
         return ToolResult("\n".join(texts), media=media)
-    try:
-        encoded = to_json(value, inf_nan_mode="strings", fallback=_simpler)
-    except (ValueError, TypeError, RecursionError):
-        # The tool has done its work, so a cycle or binary data must not make the call a failure.
-        return ToolResult(repr(value))
+    encoded = as_json(value)
+    if isinstance(encoded, str):
+        return ToolResult(_bounded(encoded))
     if encoded.startswith(b'"'):  # A date, a Decimal or the like reads better without quotes.
         return ToolResult(codec.loads(encoded))
     return ToolResult(encoded.decode(), is_json=True)
 
 
+def _bounded(text: str) -> str:
+    """Text that is too long still has the two ends that a model would be shown."""
+    half = MAX_SIZE // 2
+    return text if len(text) <= MAX_SIZE else f"{text[:half]}{_CUT}{text[-half:]}"
+
+
 def raised(error: BaseException) -> ToolResult:
     # This survives an exception whose own __str__ raises.
-    message = str(traceback.TracebackException(type(error), error, None, compact=True))
+    message = _bounded(str(traceback.TracebackException(type(error), error, None, compact=True)))
     if isinstance(error, ToolError):
         wait = error.retry_after if isinstance(error, ToolUnavailable) else None
         return ToolResult(redact(message) or "The call failed.", "error", retry_after=wait)
@@ -93,10 +119,3 @@ def _viewable(media: Media) -> Media:
     if media.type not in MEDIA_TYPES:
         raise ValueError(f"a model cannot see {media.type}; return {', '.join(MEDIA_TYPES)}")
     return media
-
-
-def _simpler(value: Any) -> object:
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value)
-    # NumPy's arrays and scalars, and the columns of data frames.
-    return value.tolist() if hasattr(value, "tolist") else str(value)

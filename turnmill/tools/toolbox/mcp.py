@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import shutil
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,8 +13,10 @@ from typing import Any
 from turnmill.errors import DefinitionError
 from turnmill.redaction import hide, redact
 from turnmill.tools.definition import Tool
+from turnmill.tools.lifeline import tied
 from turnmill.tools.options import Approval
 from turnmill.tools.results import ToolError, ToolResult, returned
+from turnmill.tools.sources import of_schema
 from turnmill.tools.toolbox import extra, listed
 from turnmill.tools.toolbox.images import as_image
 from turnmill.tools.toolbox.mcp_connection import Connection
@@ -77,11 +80,14 @@ def mcp(
                 result.outcome = "error" if name in reads else result.outcome
             return result
 
+        label = re.sub(r"[^a-zA-Z0-9_-]", "_", prefix + name)[:64]
+        description = (offered[name].description or "").strip() or name
+        try:
+            source = of_schema(call, label, description, offered[name].input_schema)
+        except DefinitionError as error:
+            raise DefinitionError(f"{error} Name the server's other tools in only=[...].") from None
         return Tool(
-            call,
-            name=re.sub(r"[^a-zA-Z0-9_-]", "_", prefix + name)[:64],
-            description=offered[name].description or name,
-            schema=offered[name].input_schema,
+            source,
             read_only=name in reads,
             idempotent=name in repeatable,
             approval=rules.get(name, approval is True and name not in reads),
@@ -107,7 +113,12 @@ async def _client(
                 server, http_client=http, keep_open_on_network_error=True
             )
         else:
-            command, *words = (os.fspath(word) for word in server)
+            program, *words = (os.fspath(word) for word in server)
+            place = str(folder / program) if os.sep in program else program
+            if not (found := shutil.which(place, path=(env or {}).get("PATH"))):
+                raise FileNotFoundError(f"there is no program {program}")
+            # A server that outlived its worker could finish a call after a person had redone it.
+            command, *words = tied(found, *words)
             parameters = StdioServerParameters(
                 command=command, args=words, env=dict(env or {}), cwd=folder
             )

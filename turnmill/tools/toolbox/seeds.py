@@ -16,8 +16,9 @@ Seed = Source | Callable[[Json], Source]
 
 
 def seeder(seed: Seed) -> Callable[[ToolContext], Awaitable[None]]:
+    folder = Path.cwd()  # A tool may change the process's folder later.
     if isinstance(seed, (str, os.PathLike)):
-        seed = Path(seed).absolute()
+        seed = folder / seed
         if not seed.exists():
             raise DefinitionError(f"files(seed=...): there is no folder or file {seed}.")
 
@@ -25,17 +26,17 @@ def seeder(seed: Seed) -> Callable[[ToolContext], Awaitable[None]]:
         workspace = context.workspace
         # The mark is committed with the files, so a file that the model deletes stays deleted.
         if await workspace.read_private("seeded") is None:
-            await workspace.update(await on_thread(_load, seed, context.row))
+            await workspace.update(await on_thread(_load, seed, context.row, folder))
             workspace.write_private("seeded", b"yes")
 
     return plant
 
 
-def _load(seed: Seed, row: Json) -> dict[str, bytes]:
+def _load(seed: Seed, row: Json, folder: Path) -> dict[str, bytes]:
     source = seed(row) if callable(seed) else seed
     if isinstance(source, Mapping):
         return {name: as_bytes(content) for name, content in source.items()}
-    root = Path(source)
+    root = folder / source
     if root.is_file():
         paths = {root.name: root}
     elif root.is_dir():

@@ -16,6 +16,7 @@ from turnmill.tools.options import Approval
 from turnmill.tools.results import ToolError
 
 MAX_CELL = 2000
+_FETCH = 8
 # The database's own time limit should end a call first, because its answer is certain.
 GRACE_SECONDS = 15
 
@@ -86,6 +87,11 @@ class _Database:
             if address.get_backend_name() in ("postgresql", "postgres"):
                 # The guards below rest on how this driver sends statements.
                 address = address.set(drivername="postgresql+psycopg")
+            if address.get_backend_name() == "sqlite" and address.database:
+                # A tool may change the process's folder later.
+                scheme = "file:" * address.database.startswith("file:")
+                path = Path(address.database.removeprefix(scheme)).absolute()
+                address = address.set(database=f"{scheme}{path}")
             # Without a pool, no setting or lock of one call's session reaches another.
             self.engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
         except (sqlalchemy.exc.ArgumentError, ImportError, ValueError) as error:
@@ -150,10 +156,13 @@ class _Database:
 
 
 def _table(cursor: Any, max_rows: int) -> Json:
-    rows = cursor.fetchmany(max_rows + 1)
+    rows: list[list[object]] = []
+    # A few at a time, since a cell may be far larger than the part of it that is kept.
+    while len(rows) <= max_rows and (some := cursor.fetchmany(_FETCH)):
+        rows += ([_cell(value) for value in row] for row in some)
     table = {
         "columns": [column[0] for column in cursor.description or ()],
-        "rows": [[_cell(value) for value in row] for row in rows[:max_rows]],
+        "rows": rows[:max_rows],
     }
     more = {"note": f"Only the first {max_rows} rows are shown."} if len(rows) > max_rows else {}
     return more | table

@@ -1,0 +1,84 @@
+from datetime import date
+
+import pytest
+from pydantic import BaseModel, ConfigDict, Field
+
+from turnmill import codec
+from turnmill.agents.output import InvalidAnswer, Output
+
+
+class Triage(BaseModel):
+    urgent: bool
+    tags: list[str] = []
+    note: str = ""
+    score: float = 0
+
+
+triage = Output(Triage, "a")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"urgent": true}',
+        '```json\n{"urgent": true}\n```',
+        '```{"urgent": true}```',
+        '<think>Is it {"urgent": false}?</think>\n{"urgent": true}',
+        'Perhaps {"urgent": false}.\n</think>\n\n```JSON\n{"urgent": true}\n```',
+        '<thinking>{"urgent": false}</thinking>{"urgent": true}',
+        'I ran ```grep {a}``` first.\n```json\n{"urgent": true}\n```\nAnything else?',
+        'Going by [1], the verdict is {"urgent": true}. Done.',
+    ],
+)
+def test_one_value_is_read_from_among_thinking_and_narration(reply):
+    assert triage.parse(reply)["urgent"] is True
+
+
+@pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```", "Here: {}"])
+def test_marks_inside_a_value_are_its_own(wrap):
+    note = "use ```{}``` and ```1```"
+    assert triage.parse(wrap.format(f'{{"urgent": true, "note": "{note}"}}'))["note"] == note
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'Either {"urgent": true} or {"urgent": false}.',
+        '```json\n{"urgent": true}\n```\nor\n```json\n{"urgent": false}\n```',
+        '{"ticket": {"urgent": true}',
+        '<think>{"urgent": true}',
+        '<think>{"urgent": true}</think>',
+        '{"urgent": true, "score": NaN}',
+        '{"urgent": true, "score": "inf"}',
+        '{"urgent": true, "score": 1e999}',
+        "[" * 5000,
+    ],
+    ids=range(9),
+)
+def test_what_is_ambiguous_unfinished_or_not_finite_is_sent_back(reply):
+    with pytest.raises(InvalidAnswer):
+        triage.parse(reply)
+
+
+def test_thinking_is_no_part_of_a_text_answer():
+    text = Output(None, "a")
+    assert text.parse("\n<think>\nhm\n</think>\n\nBug") == "Bug"
+    assert text.parse("The tag <think> is </think> odd.") == "The tag <think> is </think> odd."
+    assert text.best_of("<think>hm</think>") is None
+    with pytest.raises(InvalidAnswer, match="empty"):
+        text.parse("<think>hm</think>\n")
+
+
+def test_a_list_sent_as_text_is_decoded_and_text_stays_text():
+    answer = triage.parse('{"urgent": true, "tags": "[\\"a\\"]", "note": "[1]"}')
+    assert (answer["tags"], answer["note"]) == (["a"], "[1]")
+    assert Output(list[int], "a").parse("The ids are [1, 2].") == [1, 2]
+
+
+def test_a_strict_aliased_answer_is_read_back():
+    class Slot(BaseModel):
+        model_config = ConfigDict(strict=True)
+        day: date = Field(validation_alias="when")
+
+    slots = Output(Slot, "a")
+    assert slots.load(codec.dumps(slots.parse('{"when": "2030-01-02"}'))).day == date(2030, 1, 2)
