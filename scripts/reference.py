@@ -24,11 +24,16 @@ SETTINGS = {
     ),
     "TURNMILL_BROKER_URL": (
         "none",
-        "`redis://host:6379/0`. With it, work is left to workers. Without it, `run` does the work.",
+        "`redis://host:6379/0`, or [another form](deployment.md#managed-servers). With it, work is "
+        "left to workers. Without it, `run` does the work.",
     ),
     "TURNMILL_DATABASE_URL": (
         "`.turnmill/ledger.db`",
         "The ledger: `postgresql://user:password@host/database` or `sqlite:///path`.",
+    ),
+    "TURNMILL_LEASE_SECONDS": (
+        "15",
+        "How long a worker may go unheard before others take over. Set it alike everywhere.",
     ),
     "TURNMILL_TOKEN": (
         "`serve` makes one",

@@ -80,6 +80,11 @@ class Stage:
         os.environ["TURNMILL_BROKER_URL"] = redis.url
         return redis
 
+    def shorten_lease(self, seconds=3):
+        """Hasten recovery, here and in the processes that start from now on."""
+        os.environ["TURNMILL_LEASE_SECONDS"] = str(seconds)
+        return seconds
+
     def write(self, name, text):
         (self.folder / name).write_text(textwrap.dedent(text))
         return name

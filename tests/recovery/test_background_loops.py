@@ -28,7 +28,7 @@ def test_the_heartbeat_goes_on_after_any_error(postgres_url, monkeypatch, caplog
             raise ValueError
 
     monkeypatch.setattr(leases, "beat", beat)
-    monkeypatch.setattr(heartbeat, "BEAT_EVERY", 0.01)
+    monkeypatch.setattr(heartbeat, "beat_seconds", lambda: 0.01)
     with closing(Database(postgres_url)) as database:
         heart = heartbeat.Heartbeat(database, "a")
         until(lambda: len(beats) > 1, timeout=10)

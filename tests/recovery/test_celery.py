@@ -32,6 +32,7 @@ def test_celerys_signals_fire_for_each_of_the_three_tasks(stage):
 
 
 def test_remote_control_and_a_broken_consumer_lose_no_row(stage):
+    stage.shorten_lease()
     redis = stage.use_fleet()
     provider = stage.simulate(shop.script())
     worker = stage.worker(shop.FILE, "--concurrency", 2)

@@ -8,12 +8,12 @@ import pytest
 import turnmill
 from tests.recovery import shop
 from tests.servers import until
-from turnmill.ledger.leases import LEASE
 from turnmill.simulator import Hold
 from turnmill.tools import ToolResult
 
 
 def test_a_killed_workers_steps_continue_and_a_person_decides_its_side_effects(stage):
+    stage.shorten_lease()
     stage.use_fleet()
     provider = stage.simulate(shop.script(thinking := Hold()))
     plans = ["refund:ok | think", "look:wait", "notify:wait", *["refund:wait"] * 3]
@@ -48,6 +48,7 @@ def test_a_killed_workers_steps_continue_and_a_person_decides_its_side_effects(s
 
 
 def test_a_frozen_worker_that_wakes_overwrites_nothing_and_its_late_result_counts(stage):
+    stage.shorten_lease()
     stage.use_postgres()
     stage.simulate(shop.script(first := Hold(), second := Hold()))
     rows = shop.rows("think", "refund:wait")
@@ -76,6 +77,7 @@ def test_a_frozen_worker_that_wakes_overwrites_nothing_and_its_late_result_count
 
 
 def test_a_tool_that_outlasts_the_lease_or_blocks_the_loop_runs_once(stage):
+    lease = stage.shorten_lease()
     stage.use_postgres()
     stage.simulate(shop.script())
     stage.cli("submit", shop.FILE, stage.rows(shop.rows("refund:wait block:wait")))
@@ -83,7 +85,7 @@ def test_a_tool_that_outlasts_the_lease_or_blocks_the_loop_runs_once(stage):
     until(lambda: len(shop.started()) == 2)
     # This process is now a second worker, which would take over any step whose lease ran out.
     batch = turnmill.submit(shop.agent, "rows.jsonl")
-    time.sleep(1.5 * LEASE)
+    time.sleep(1.5 * lease)
     assert (batch.status().workers, batch.approvals()) == (2, [])
     shop.let_go()
     batch.wait()
@@ -111,6 +113,7 @@ def test_a_wedged_process_is_replaced_and_an_orphan_drains(stage):
 
 @pytest.mark.timeout(300)
 def test_a_step_that_keeps_killing_its_worker_fails_alone(stage):
+    stage.shorten_lease()
     stage.use_postgres()
     stage.simulate(shop.script())
     rows = shop.rows("look:die", *["look:wait notify:wait | look:ok"] * 10)

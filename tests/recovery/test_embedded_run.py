@@ -8,7 +8,7 @@ import pytest
 import turnmill
 from tests.recovery import shop
 from tests.servers import until
-from turnmill.ledger.leases import LEASE
+from turnmill.ledger.timing import DEFAULT_LEASE
 from turnmill.simulator import Hold
 
 RUN = "run", shop.FILE, "rows.jsonl", "-o", "out.jsonl"
@@ -25,7 +25,7 @@ def test_a_rerun_after_a_second_ctrl_c_continues_at_once(stage):
     run.send_signal(signal.SIGINT)
     assert run.wait() == 130
 
-    status = turnmill.submit(shop.agent, "rows.jsonl").wait(timeout=LEASE - 1)
+    status = turnmill.submit(shop.agent, "rows.jsonl").wait(timeout=DEFAULT_LEASE - 1)
     assert (status.rows["succeeded"], status.held_calls) == (1, 1)
     assert (provider.stats.calls, len(shop.started())) == (4, 2)
 

@@ -8,11 +8,11 @@ import turnmill
 from tests.proxy import Proxy
 from tests.recovery import shop
 from tests.servers import Postgres, until
-from turnmill.ledger.leases import LEASE
 from turnmill.simulator import Hold
 
 
 def test_redis_may_be_slow_flushed_or_restarted_and_messages_doubled(stage):
+    stage.shorten_lease()
     redis = stage.use_fleet()
     provider = stage.simulate(shop.script(thinking := Hold()))
 
@@ -71,13 +71,14 @@ def test_a_worker_keeps_its_replies_while_postgres_is_away(stage):
 
 
 def test_no_lease_is_lost_to_a_ledger_that_stood_still(stage, postgres_proxy):
+    lease = stage.shorten_lease()
     stage.simulate(shop.script())
     os.environ["TURNMILL_DATABASE_URL"] = postgres_proxy.ledger
     rows = shop.rows(*["refund:wait"] * 2)
     both = [turnmill.submit(shop.agent, rows, name=name) for name in ("one", "two")]
     until(lambda: len(shop.started()) == 4)
     postgres_proxy.flowing.clear()
-    time.sleep(LEASE + 2)
+    time.sleep(lease + 1)
     postgres_proxy.flowing.set()
     time.sleep(2)
     assert [batch.approvals() for batch in both] == [[], []]
@@ -86,6 +87,7 @@ def test_no_lease_is_lost_to_a_ledger_that_stood_still(stage, postgres_proxy):
 
 
 def test_a_commit_whose_reply_is_lost_is_applied_once(stage, postgres_proxy):
+    stage.shorten_lease(6)
     provider = stage.simulate(shop.script())
     os.environ["TURNMILL_DATABASE_URL"] = postgres_proxy.ledger
     agent = shop.agent_with(shop.make("gated", fleet_concurrency=2))

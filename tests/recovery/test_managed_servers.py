@@ -119,6 +119,7 @@ def test_rediss_is_tls_with_a_verified_certificate(stage):
 
 def test_a_fleet_follows_sentinel_through_a_failover(stage):
     stage.use_postgres()
+    stage.shorten_lease()
     provider = stage.simulate(shop.script())
     with ExitStack() as stack:
         primary = stack.enter_context(Redis("repl-diskless-sync-delay 0", password=PASSWORD))
@@ -150,6 +151,7 @@ def test_a_fleet_follows_sentinel_through_a_failover(stage):
 
 def test_a_fleet_runs_on_a_cluster_of_one_shard_and_follows_its_slot_to_another(stage):
     stage.use_postgres()
+    stage.shorten_lease()
     provider = stage.simulate(shop.script())
     with ExitStack() as stack:
         buses = free_port(), free_port()

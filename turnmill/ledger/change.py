@@ -16,6 +16,7 @@ from turnmill import codec
 from turnmill.ledger import ids
 from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies
 from turnmill.ledger.tallies import NOBODY, Tally
+from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import (
     HOLDS,
@@ -34,7 +35,6 @@ from turnmill.ledger.work import (
 )
 
 # How long a message may go unanswered before it is first suspected lost.
-RING_AGAIN_AFTER = 5.0
 
 
 class StoredRun(Struct):
@@ -196,7 +196,7 @@ class Change:
             step.hold_id = _new_hold_id()
             self._count_hold(id, +1)
         elif self.worker:
-            step.state, step.due_at = "ready", now + RING_AGAIN_AFTER
+            step.state, step.due_at = "ready", now + redelivery_seconds()
         else:
             step.reason, step.due_at = "due", 0
         self._new_steps.append(step)

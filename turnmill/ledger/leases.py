@@ -17,11 +17,11 @@ from turnmill.ledger import ids, migrations
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import steps, tallies, workers
+from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Now, Transaction, among
 from turnmill.ledger.work import End, StoredStep, Wait
 from turnmill.tools import ToolResult
 
-LEASE = 15.0
 _KNOWN_DEAD = 0
 # Workers give a step up well before this, but not if they die before they get as far as that.
 MOST_CRASHES = 16
@@ -118,7 +118,7 @@ def beat(tx: Transaction, processes: Collection[str], *, dead: bool = False) -> 
 def list_workers(tx: Transaction, database: Database) -> list[WorkerInfo]:
     found = []
     for id, name, offer, seen_at, now in tx.all(_WORKERS):
-        alive = _is_locked(database, id) if database.file else now - seen_at < LEASE
+        alive = _is_locked(database, id) if database.file else now - seen_at < lease_seconds()
         alive &= seen_at != _KNOWN_DEAD
         known_dead = not alive and (database.file is not None or seen_at == _KNOWN_DEAD)
         found.append(WorkerInfo(id, name, codec.decode(offer, Offer), alive, known_dead))
@@ -140,7 +140,9 @@ def expire_lease(tx: Transaction, lease: str, *, only_if_expired: bool = False) 
     row = select(workers.c.id).where(workers.c.id == lease)
     if only_if_expired:
         # A row that is locked is being renewed, or its worker has frozen and will lose the lock.
-        row = row.where(workers.c.seen_at < Now() - LEASE).with_for_update(skip_locked=True)
+        row = row.where(workers.c.seen_at < Now() - lease_seconds()).with_for_update(
+            skip_locked=True
+        )
     if not tx.execute(delete(workers).where(workers.c.id.in_(row))).rowcount:
         return False
     recover(tx, lease, keep=())

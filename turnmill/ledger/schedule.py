@@ -7,10 +7,11 @@ from sqlalchemy import bindparam, select, update
 
 from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import StoredBatch
-from turnmill.ledger.change import RING_AGAIN_AFTER, Change
+from turnmill.ledger.change import Change
 from turnmill.ledger.tables import batches as batch_table
 from turnmill.ledger.tables import runs, steps
 from turnmill.ledger.tallies import Tally, totals
+from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.transaction import Now, Transaction, among, columns, within
 from turnmill.ledger.work import Ring
 
@@ -110,7 +111,7 @@ def take_due(
 
 
 def _patience(rings: int) -> float:
-    return min(RING_AGAIN_AFTER * (1 << min(rings, 10)), _LONGEST_SILENCE)
+    return min(redelivery_seconds() * (1 << min(rings, 10)), _LONGEST_SILENCE)
 
 
 def defer_redelivery(tx: Transaction, seconds: Mapping[str, float]) -> None:

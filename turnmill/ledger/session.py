@@ -15,6 +15,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 from turnmill.errors import ServerError
 from turnmill.ledger import claims, ids, leases
 from turnmill.ledger.database import Database
+from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Commit, Ring, Take, Work
 
@@ -29,7 +30,7 @@ Outcome = tuple[list[Any], list[Ring]]
 # PostgreSQL hangs up on a statement of a gigabyte, which would look like an endless outage.
 _GROUP_BYTES = 50_000_000
 # A server that stands still gives no error, but leases run out all the same.
-_STANDSTILL = 0.7 * leases.LEASE
+_STANDSTILL = 0.7  # of a lease
 # A busy worker's steps mostly wait on a model. The slower that is, the less they lose by waiting
 # for a larger group commit.
 _SPACING_PER_STEP = 0.0002
@@ -192,13 +193,14 @@ class Session:
         return await future
 
     def _serve(self) -> None:
+        standstill = _STANDSTILL * lease_seconds()
         for job, future in iter(self._jobs.get, None):
             began = time.monotonic()
             try:
                 deliver = partial(future.set_result, job())
             except Exception as error:
                 deliver = partial(future.set_exception, error)
-            if time.monotonic() - began > _STANDSTILL:
+            if time.monotonic() - began > standstill:
                 self.connected_since = time.monotonic()
             self._loop.call_soon_threadsafe(_unless_cancelled, deliver)
 

@@ -6,17 +6,16 @@ import threading
 from turnmill.errors import ServerError
 from turnmill.ledger import leases
 from turnmill.ledger.database import Database
+from turnmill.ledger.timing import beat_seconds
 
 log = logging.getLogger(__name__)
-
-BEAT_EVERY = leases.LEASE / 5
 
 
 class Heartbeat:
     """Beats on a thread, so that a ledger that does not answer holds up nothing else."""
 
     def __init__(self, database: Database, *processes: str) -> None:
-        self._database = database
+        self._database, self._every = database, beat_seconds()
         self._alive, self._dead = set(processes), set[str]()
         self._stirred, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._beat, name="turnmill-heart", daemon=True)
@@ -41,7 +40,7 @@ class Heartbeat:
         # On SQLite a file lock does this job.
         last = self._database.file is not None
         while not last:
-            self._stirred.wait(BEAT_EVERY)
+            self._stirred.wait(self._every)
             self._stirred.clear()
             last = self._stopping
             try:

@@ -7,6 +7,7 @@ from turnmill.ledger import leases, schedule
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.leases import Lease, Offer, WorkerInfo
 from turnmill.ledger.session import Session
+from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.tasks import LiveTasks
 
@@ -59,7 +60,7 @@ class Membership:
             session.connected_since = now
             return False
         # After an outage every lease looks expired, until its worker has had time to renew it.
-        settled = now - session.connected_since > leases.LEASE
+        settled = now - session.connected_since > lease_seconds()
         others = (peer for peer in self.peers if peer.id != session.lease)
         dead = [peer for peer in others if peer.known_dead or (settled and not peer.alive)]
         for peer in dead:

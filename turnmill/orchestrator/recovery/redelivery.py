@@ -4,8 +4,8 @@ import time
 from collections import defaultdict
 
 from turnmill.ledger import schedule
-from turnmill.ledger.change import RING_AGAIN_AFTER
 from turnmill.ledger.session import Session
+from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.recovery.leases import Membership
 from turnmill.orchestrator.roster import Roster
@@ -32,11 +32,11 @@ class Redelivery:
 
     async def defer(self) -> None:
         """Tell the ledger that the messages of parked tasks have arrived."""
-        now, seconds = time.monotonic(), {}
+        now, least, seconds = time.monotonic(), redelivery_seconds(), {}
         for id, parked in self._tasks.parked.items():
             if now > max(parked.since + 1, parked.deferred_until):
-                patience = 2 * (now - parked.since) + RING_AGAIN_AFTER
-                parked.deferred_until, seconds[id] = now + patience, patience + RING_AGAIN_AFTER
+                patience = 2 * (now - parked.since) + least
+                parked.deferred_until, seconds[id] = now + patience, patience + least
         if seconds:
             await self._session.write(schedule.defer_redelivery, seconds)
 

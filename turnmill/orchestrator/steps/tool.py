@@ -8,9 +8,10 @@ from contextlib import ExitStack
 
 from turnmill import codec
 from turnmill.agents.moves import Call
-from turnmill.ledger import claims, ids, leases, workspaces
+from turnmill.ledger import claims, ids, workspaces
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.session import Session
+from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.work import Commit, Failure, StoredStep, Take, Wait, Work
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.runtime import Runtime
@@ -75,7 +76,7 @@ def _hold(served: ServedBatch, tool: Tool, step: StoredStep) -> Wait | None:
 
 async def _still_ours(runtime: Runtime, work: Work) -> bool:
     """A process that was frozen after its claim may since have lost the step to a person."""
-    if time.monotonic() - work.taken_at < leases.LEASE / 3:
+    if time.monotonic() - work.taken_at < lease_seconds() / 3:
         return True
     return await runtime.session.read(claims.is_running, work.step)
 

@@ -1,0 +1,29 @@
+"""The lease's length, and the waits of recovery, which keep in proportion to it."""
+
+import math
+import os
+
+from turnmill.errors import TurnmillError
+
+DEFAULT_LEASE = 15.0
+
+
+def lease_seconds() -> float:
+    """How long a worker may go unheard before the others take over its steps."""
+    if not (setting := os.environ.get("TURNMILL_LEASE_SECONDS")):
+        return DEFAULT_LEASE
+    try:
+        if 1 <= float(setting) < math.inf:
+            return float(setting)
+    except ValueError:
+        pass
+    raise TurnmillError(f"TURNMILL_LEASE_SECONDS is {setting!r}. Give a number, 1 or more.")
+
+
+def beat_seconds() -> float:
+    return lease_seconds() / 5
+
+
+def redelivery_seconds() -> float:
+    """How long a ready step may go unclaimed before its message counts as lost."""
+    return lease_seconds() / 3
