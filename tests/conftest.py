@@ -56,3 +56,9 @@ def ledger(request, stage):
     if request.param == "postgres":
         stage.use_postgres()
     return request.param
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    """Failed calls of this process are soon made again."""
+    monkeypatch.setattr("turnmill.orchestrator.retries.FIRST_DELAY", 0.01)

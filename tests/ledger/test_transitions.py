@@ -177,7 +177,7 @@ class Ledger(RuleBasedStateMachine):
     def pause_or_resume(self, paused):
         self.database.write(control.pause, self.batch, batches.Pause("person", ""))
         if not paused:
-            self.database.write(control.resume, self.batch)
+            self.database.write(control.resume, self.batch, asked=True)
 
     @precondition(lambda self: self.records)
     @rule()
@@ -190,7 +190,7 @@ class Ledger(RuleBasedStateMachine):
     @rule(tool_errors=st.booleans(), repeat=st.booleans())
     def retry(self, tool_errors, repeat):
         report, before = retries.Retried(), self.records
-        self.database.write(retries.revive, self.batch, True)
+        self.database.write(control.revive, self.batch, True)
         if roots := self.database.read(retries.candidates, self.batch, (), tool_errors):
             self.database.write(retries.retry, roots, report, tool_errors, repeat)
         self.look()

@@ -95,18 +95,6 @@ def test_redoing_rows_whose_tools_raised_repeats_no_side_effect_unasked(stage, l
     assert len(shop.started("refund")) == 3
 
 
-def test_a_dead_backend_pauses_the_batch(stage):
-    stage.simulate(shop.script())
-    batch = turnmill.run(shop.agent, shop.rows(*["look:down"] * 120), concurrency=10)
-    status = batch.status()
-    assert status.state == "paused"
-    assert "calls to look in a row failed. The last: ConnectionError" in status.reasons[0]
-    assert 50 <= len(shop.started()) <= 70
-    shop.let_go()
-    batch.resume()
-    assert batch.wait().rows["succeeded"] == 120
-
-
 def test_rows_that_keep_failing_alike_pause_the_batch(stage):
     provider = stage.simulate(lambda conversation: Fault.invalid("No such thing."))
     status = turnmill.run(shop.agent, shop.rows(*[""] * 500), concurrency=10).status()

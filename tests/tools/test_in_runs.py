@@ -153,7 +153,7 @@ def test_hung_threads_never_use_up_a_worker(stage, request):
     release, hung = threading.Event(), []
     request.addfinalizer(release.set)
 
-    @tool(read_only=True, timeout=0.01, concurrency=2)
+    @tool(read_only=True, timeout=0.01, concurrency=2, retries=0)
     def hang() -> None:
         """Never return."""
         hung.append(threading.current_thread())

@@ -28,6 +28,7 @@ _LOOK_EVERY = 0.25
 _LONGEST_REST = 5.0
 _RETRY_AT_ONCE = 200
 _OUTAGE_PATIENCE = 300.0
+PAUSE_STANDS = "A person paused the batch, and the pause stands until it is resumed."
 
 
 class Batch(Products[OutputT]):
@@ -123,16 +124,25 @@ class Batch(Products[OutputT]):
             yield self._read(ended)
 
     def pause(self) -> None:
-        """Start no more steps. Those under way finish."""
+        """Start no more steps until `resume`. Those under way finish."""
         self._database.write(control.pause, self.id, Pause("person", "A person paused it."))
 
-    def resume(self, budget: float | None = None) -> None:
+    def resume(self, budget: float | None = None, *, keep_errors: bool = False) -> Retried:
+        """End a pause of any cause, and count the rows that go back to a failed tool call.
+
+        Args:
+            budget: A new budget, in dollars.
+            keep_errors: Do not make again the failed calls for which the batch was paused.
+        """
         amount = check_budget(self.definition, budget)
+        if not keep_errors:
+            control.settle(self._database, self.id)
         with self._database.writing() as tx:
             if amount is not None:
                 allowances.set_budget(tx, self.id, amount)
-            control.resume(tx, self.id)
+            report = control.resume(tx, self.id, asked=True, redo=not keep_errors)
         self.start()
+        return report
 
     def cancel(self) -> list[str]:
         """End every row that has not ended, and keep the results so far. Returns any warnings."""
@@ -153,17 +163,20 @@ class Batch(Products[OutputT]):
         tool_errors: bool = False,
         repeat_side_effects: bool = False,
     ) -> Retried:
-        """Continue rows that did not succeed from the step that failed, and resume the batch.
+        """Continue rows that did not succeed from the step that failed.
+
+        This ends a pause too, unless a person asked for it.
 
         Args:
             kinds: Only rows whose error is of one of these kinds.
             tool_errors: Instead, redo ended rows from their first tool call that failed.
             repeat_side_effects: Also take rows where that means making such a call again.
         """
-        report, database = Retried(), self._database
+        database = self._database
+        control.settle(database, self.id)
         kinds = [kinds] if isinstance(kinds, str) else kinds
         roots = database.read(retries.candidates, self.id, kinds, tool_errors)
-        report.rows += database.write(retries.revive, self.id, not kinds and not tool_errors)
+        report = Retried(database.write(control.revive, self.id, not kinds and not tool_errors))
         for start in range(0, len(roots), _RETRY_AT_ONCE):
             some = roots[start : start + _RETRY_AT_ONCE]
             database.write(retries.retry, some, report, tool_errors, repeat_side_effects)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.api import submission
-from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
+from turnmill.api.batch import DEFAULT_CONCURRENCY, PAUSE_STANDS, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.submission import Confirm, Confirmation, Source, SubmitOptions, Submitted
 from turnmill.errors import DefinitionError, InputError
@@ -87,6 +87,8 @@ def enter(
     elif to_work_here:
         require_keys(agent)
     made = submission.record(deployment.database, agent, rows, options, confirm, **how)
+    if made.batch.pause:
+        made.notes.append(PAUSE_STANDS)
     if deployment.broker_url:
         brokers.announce(deployment.broker_url, deployment.database.token, made.batch)
     return Batch(deployment, made.batch.id, made.batch.name, agent, concurrency), made

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.definition import misfits
-from turnmill.ledger import batches, leases, quotas, reports, tallies
+from turnmill.ledger import batches, leases, quotas, reports, streaks, tallies
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
 from turnmill.ledger.transaction import Transaction
@@ -51,6 +51,7 @@ class BatchStatus(Struct, kw_only=True):
     agent: str
     state: State
     reasons: list[str]
+    paused_by: str | None = None  # person, provider, failures or worker
     total: int
     rows: dict[Status, int]
     succeeded_despite_tool_errors: int
@@ -107,7 +108,7 @@ class Progress:
     @cached_property
     def state(self) -> State:
         batch = self.batch
-        if self.tally.ended == batch.total and not self.running:
+        if self.tally.ended == batch.total and not self.running and not self._calls_to_redo():
             return "cancelled" if self.tally.cancelled else "finished"
         if batch.state == "cancelled" or batch.state == "paused":
             return "running" if self.running and self.alive else batch.state
@@ -129,6 +130,7 @@ class Progress:
             agent=batch.agent,
             state=self.state,
             reasons=list(self._reasons()),
+            paused_by=batch.pause.cause if batch.pause and self.state != "finished" else None,
             total=batch.total,
             rows={
                 "pending": unstarted - called_off,
@@ -170,6 +172,9 @@ class Progress:
             for quota in self.quotas
             for name, limit in quota.limits(self.options.ceilings).items()
         ]
+
+    def _calls_to_redo(self) -> bool:
+        return self.batch.state == "paused" and bool(streaks.to_redo(self._tx, self.batch.id))
 
     def _waiting(self, reason: Reason) -> list[StepGroup]:
         return [group for group in self.steps if group.reason == reason]

@@ -134,6 +134,7 @@ def record(
             notes = list(reader.notes)
             if to_start and (how.economy or options.get("economy")):
                 notes.append(economy.forecast(definition, to_start, ceiling))
+            control.settle(database, batch.id)
             with database.writing() as tx:
                 if old and not continued:
                     _retire(tx, old)

@@ -37,6 +37,8 @@ def next_command(
     if status.state == "out_of_budget":
         budget = math.ceil(2 * (status.budget_usd or 1))
         return repeated(run, budget) if run else f"turnmill resume {name} --budget {budget}"
+    if status.paused_by == "person":
+        return f"turnmill resume {name}" + (f" && {repeated(run)}" if run else "")
     if status.state == "paused":
         return repeated(run) if run else f"turnmill resume {name}"
     if status.held_calls:

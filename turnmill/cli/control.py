@@ -13,7 +13,7 @@ commands = typer.Typer()
 
 @commands.command()
 def pause(batch: a.Batch) -> None:
-    """Start no more steps. Those under way finish."""
+    """Start no more steps until `resume`. Those under way finish."""
     from turnmill.api.entry import find
     from turnmill.cli.advice import say_next
     from turnmill.cli.terminal import say
@@ -28,19 +28,33 @@ def pause(batch: a.Batch) -> None:
 
 
 @commands.command()
-def resume(batch: a.Batch, budget: a.Budget = None) -> None:
+def resume(
+    batch: a.Batch,
+    budget: a.Budget = None,
+    keep_errors: Annotated[
+        bool, Option("--keep-errors", help="Do not redo the failed tool calls that paused it.")
+    ] = False,
+) -> None:
     """Let a batch go on, with a new budget if one is given."""
     from turnmill.api.entry import find
     from turnmill.cli.advice import advise
-    from turnmill.cli.terminal import say
+    from turnmill.cli.terminal import counted, say
 
     found = find(batch)
-    found.resume(budget)
+    redone = found.resume(budget, keep_errors=keep_errors)
     now = found.status()
     if now.state == "finished":
         say("There is nothing to resume: the batch is finished.")
     else:
         say(" ".join(now.reasons) if now.settled else "Resumed.")
+    if redone.rows:
+        say(f"Redoing the failed tool calls of {counted(redone.rows, 'row')}.")
+    if left := redone.would_repeat_side_effects + redone.still_running:
+        say(
+            f"Left the failed tool calls of {counted(left, 'row')}, where a side effect could be "
+            "repeated or a step is under way. See `turnmill retry --tool-errors`.",
+            "yellow",
+        )
     advise(found, now)
 
 
@@ -76,6 +90,7 @@ def retry(
     json: a.Json = False,
 ) -> None:
     """Continue failed rows from the step that failed. Today's code and limits apply."""
+    from turnmill.api.batch import PAUSE_STANDS
     from turnmill.api.entry import find
     from turnmill.cli.advice import advise
     from turnmill.cli.terminal import counted, report_json, say
@@ -92,8 +107,11 @@ def retry(
         )
     if done.still_running:
         say(f"Left {counted(done.still_running, 'row')} with a step under way. Retry again soon.")
-    if done.rows:
-        advise(found, found.status())
+    now = found.status()
+    if now.paused_by == "person":
+        say(PAUSE_STANDS)
+    if done.rows or now.paused_by:
+        advise(found, now)
 
 
 @commands.command()

@@ -7,7 +7,6 @@ from turnmill.api.batch import Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches
 
 _PERSON = "evaluation"
 
@@ -37,8 +36,9 @@ def see_through(batch: Batch[Any], approve: bool, wait: Wait = Batch.wait) -> No
         while (status := wait(batch)).state != "finished":
             if status.state == "waiting":
                 _decide(batch, approve)
-            elif _paused_for_failures(batch):
-                batch.resume()  # A streak of failures is a finding, and may be the expected one.
+            elif status.paused_by == "failures":
+                # A streak of failures is a finding, and may be the expected one.
+                batch.resume(keep_errors=True)
             else:
                 raise Unfinished(status)
     finally:
@@ -51,8 +51,3 @@ def _decide(batch: Batch[Any], approve: bool) -> None:
     granted = {call.id for call in held if approve and call.reason == "approval"}
     batch.reject(*(call.id for call in held if call.id not in granted), by=_PERSON)
     batch.approve(*granted, by=_PERSON)
-
-
-def _paused_for_failures(batch: Batch[Any]) -> bool:
-    pause = batch.deployment.database.read(batches.get, batch.id).pause
-    return pause is not None and pause.cause == "failures"

@@ -211,7 +211,7 @@ class Change:
                 wait.reason,
                 note=None if wait.note is None else codec.dumps(wait.note),
                 due_at=None if wait.delay is None else self.tx.now + wait.delay,
-                since=self.tx.now,
+                since=wait.since or self.tx.now,
                 failures=step.failures,
                 crashes=step.crashes,
                 reserved=wait.needs,

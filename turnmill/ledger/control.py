@@ -1,37 +1,120 @@
 """Pausing, resuming, cancelling and deleting a batch."""
 
+import time
 from collections import defaultdict
 from typing import Any
 
-from sqlalchemy import Column, delete, select
+from sqlalchemy import Column, delete, select, update
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, ids, leases, schedule, tables, waves
+from turnmill.ledger import batches, ids, leases, retries, schedule, streaks, tables, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
+from turnmill.ledger.retries import Retried
 from turnmill.ledger.tables import steps
-from turnmill.ledger.transaction import Transaction, within
-from turnmill.ledger.work import End
+from turnmill.ledger.tallies import totals
+from turnmill.ledger.transaction import Transaction, among, columns, within
+from turnmill.ledger.work import End, StoredStep
 
 _DELETE_AT_ONCE = 20_000
+_SETTLES_WITHIN = 120.0
 
 
 def pause(tx: Transaction, id: int, why: Pause) -> None:
     """No step of a paused batch can be claimed. Those that are running finish."""
-    if batches.get(tx, id, lock=True).state in ("active", "ended"):
+    state = batches.get(tx, id, lock=True).state
+    if state in ("active", "ended") or (state == "paused" and why.cause == "person"):
         batches.amend(tx, id, state="paused", pause=why)
 
 
-def resume(tx: Transaction, id: int) -> None:
+def resume(tx: Transaction, id: int, *, asked: bool = False, redo: bool = True) -> Retried:
+    """End a pause. One that a person asked for ends only if a person has `asked` for that too.
+
+    With `redo`, the rows whose calls failed in a streak go back to those calls.
+    """
     batch = batches.get(tx, id, lock=True)
     if batch.state == "cancelled":
         raise TurnmillError(
             f"Batch {batch.name} was cancelled. To take it up again: turnmill retry {batch.name}"
         )
-    if batch.state == "paused":
-        batches.amend(tx, id, state="active", pause=None)
-        schedule.ring_soon(tx, id)
+    if batch.state != "paused" or (batch.pause and batch.pause.cause == "person" and not asked):
+        return Retried()
+    batches.amend(tx, id, state="active", pause=None)
+    report = _redo_streaks(tx, id) if redo else Retried()
+    streaks.clear(tx, id)
+    schedule.ring_soon(tx, id)
+    return report
+
+
+def revive(tx: Transaction, id: int, everything: bool) -> int:
+    """Let a batch run again, and count the rows that need nothing more for that."""
+    batch = batches.get(tx, id, lock=True)
+    if batch.state != "cancelled":
+        return resume(tx, id).rows
+    if not everything:
+        raise TurnmillError(
+            f"Batch {batch.name} was cancelled, and can only be taken up again as a whole: "
+            f"turnmill retry {batch.name}"
+        )
+    batches.amend(tx, id, state="paused")
+    return resume(tx, id).rows + batch.total - totals(tx, [id])[id].started
+
+
+def _redo_streaks(tx: Transaction, id: int) -> Retried:
+    report, found = Retried(), streaks.to_redo(tx, id)
+    calls = {c: each.repeatable for each in found for c in streaks.failed_calls(tx, id, each)}
+    roots = sorted(set(map(ids.root_of, calls)))
+    Change(tx, roots)
+    for root in roots:
+        _redo_row(tx, root, calls, report)
+    # The calls that are between two tries start their count again.
+    waiting = within(steps.c.id, ids.batch_range(id)), steps.c.state != "running"
+    afresh = update(steps).where(*waiting, among(steps.c.name, "tools")).values(failures=0)
+    tx.execute(afresh, tools=[streak.tool for streak in found])
+    return report
+
+
+def _redo_row(tx: Transaction, root: str, calls: dict[str, bool], report: Retried) -> None:
+    query = select(*columns(steps, StoredStep)).where(within(steps.c.id, ids.subtree_range(root)))
+    live = tx.load(StoredStep, query.with_for_update())
+    if any(step.state == "running" or step.reason == "wave" for step in live):
+        report.still_running += 1
+        return
+    if any(step.attempt and not step.repeatable for step in live):
+        report.would_repeat_side_effects += 1
+        return
+    # An open row is first ended, since that is the state from which a retry finds its way on.
+    with tx.connection.begin_nested() as attempt:
+        _end_runs(tx, [step.id for step in live])
+        if retries.redo_calls(tx, root, calls):
+            report.rows += 1
+        else:
+            attempt.rollback()
+            report.would_repeat_side_effects += 1
+
+
+def settle(database: Database, id: int) -> None:
+    """Have a stopped batch's steps come to rest, so that their rows can be taken up again.
+
+    With no worker alive, nobody else would recover the steps of one that died. And a row cannot go
+    back to a failed call while a later step of it is under way.
+    """
+    deadline = time.monotonic() + _SETTLES_WITHIN
+    while database.read(batches.get, id).state in ("paused", "cancelled"):
+        with database.reading() as tx:
+            running = within(steps.c.id, ids.batch_range(id)), steps.c.state == "running"
+            owners = set(tx.scalars(select(steps.c.owner).where(*running).distinct()))
+            workers = [w for w in leases.list_workers(tx, database) if w.id in owners]
+            to_redo = streaks.to_redo(tx, id)
+        for worker in workers:
+            if not worker.alive:
+                database.write(
+                    leases.expire_lease, worker.id, only_if_expired=not worker.known_dead
+                )
+        if not (workers and to_redo) or time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
 
 
 def cancel(tx: Transaction, id: int) -> None:
@@ -41,7 +124,13 @@ def cancel(tx: Transaction, id: int) -> None:
     live = select(steps.c.id).where(within(steps.c.id, ids.batch_range(id)))
     # Every open run has a live step, and no run gains a step or a child while its root is locked.
     Change(tx, {ids.root_of(step) for step in tx.scalars(live)})
-    step_ids = tx.scalars(live)
+    _end_runs(tx, tx.scalars(live))
+    for wave in waves.of_batch(tx, id):
+        waves.write_off(tx, wave)
+
+
+def _end_runs(tx: Transaction, step_ids: list[str]) -> None:
+    """Cancel the runs that these live steps belong to."""
     change = Change(tx, map(ids.run_of, step_ids))
     locked = change.lock_steps(step_ids).values()
     leases.abandon(change, (s for s in locked if s.state != "running" and s.kind != "child"))
@@ -54,8 +143,6 @@ def cancel(tx: Transaction, id: int) -> None:
         if run.state == "open":
             change.end(run, End(None, "cancelled", "The batch was cancelled.", children[run.id]))
     change.write()
-    for wave in waves.of_batch(tx, id):
-        waves.write_off(tx, wave)
 
 
 def remove(database: Database, id: int) -> None:

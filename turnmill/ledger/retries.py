@@ -4,22 +4,17 @@ A run's next step follows from its records. So a retry sets aside the records th
 and lets a reconcile step find what is missing. Everything before them stands, and is paid once.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from sqlalchemy import delete, select, tuple_, update
 
 from turnmill import codec
-from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, control, ids
+from turnmill.ledger import batches, ids
 from turnmill.ledger.change import Change, StoredRun
 from turnmill.ledger.tables import records, runs, steps
-from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import NewStep, Record
-
-# A call that was refused before it ran, or by a person, would only be refused again.
-_RAISED = ("error", "raised", "timeout")
+from turnmill.ledger.work import RAISED, NewStep, Record
 
 
 class Retried(Struct):
@@ -42,21 +37,6 @@ def candidates(tx: Transaction, batch: int, kinds: Collection[str], tool_errors:
     return tx.scalars(query.where(runs.c.error_kind.in_(kinds)) if kinds else query)
 
 
-def revive(tx: Transaction, id: int, everything: bool) -> int:
-    """Let a batch run again. Returns how many rows were cancelled before they had started."""
-    batch = batches.get(tx, id, lock=True)
-    if batch.state != "cancelled":
-        control.resume(tx, id)
-        return 0
-    if not everything:
-        raise TurnmillError(
-            f"Batch {batch.name} was cancelled, and can only be taken up again as a whole: "
-            f"turnmill retry {batch.name}"
-        )
-    batches.amend(tx, id, state="active")
-    return batch.total - totals(tx, [id])[id].started
-
-
 def retry(
     tx: Transaction, roots: Sequence[str], report: Retried, tool_errors: bool, repeat: bool
 ) -> None:
@@ -75,7 +55,7 @@ def retry(
         if tx.scalar(select(steps.c.id).where(within(steps.c.id, ids.subtree_range(root)))):
             found.still_running += 1
             continue
-        plan = _Plan(change, below[root], tool_errors)
+        plan = _Plan(change, below[root], _raised if tool_errors else None)
         aside = list(plan.set_aside(root))
         if tool_errors and not aside:
             continue
@@ -88,6 +68,26 @@ def retry(
     # Counted last, because a deadlock before here would have all this done again.
     for name in Retried.__struct_fields__:
         setattr(report, name, getattr(report, name) + getattr(found, name))
+
+
+def redo_calls(tx: Transaction, root: str, calls: Mapping[str, bool]) -> bool:
+    """Reopen an ended row at the first of these failed calls, unless that repeats a side effect.
+
+    `calls` says of each one's step whether its tool is safe to repeat.
+    """
+    family = _subtree(tx, root)
+    change = Change(tx, family)
+    plan = _Plan(change, family, lambda record: ids.step_id(*_key(record)) in calls)
+    aside = list(plan.set_aside(root))
+    if any(record.effect and not calls.get(ids.step_id(*_key(record))) for record in aside):
+        return False
+    plan.apply(aside)
+    change.write()
+    return True
+
+
+def _raised(record: Record) -> bool:
+    return record.outcome in RAISED
 
 
 def _subtree(tx: Transaction, root: str) -> list[str]:
@@ -103,11 +103,16 @@ _RECORDS = (
 
 
 class _Plan:
-    """What a retry does to one row: which runs it reopens, and which it deletes."""
+    """What a retry does to one row: which runs it reopens, and which it deletes.
 
-    def __init__(self, change: Change, family: list[str], tool_errors: bool) -> None:
+    It goes back to the first tool call that is `chosen`, or else to what the row's end blamed.
+    """
+
+    def __init__(
+        self, change: Change, family: list[str], chosen: Callable[[Record], bool] | None
+    ) -> None:
         self.change = change
-        self.tool_errors = tool_errors
+        self.chosen = chosen
         self.records: dict[str, list[Record]] = {run: [] for run in family}
         for record in change.tx.load(Record, _RECORDS, ids=family):
             self.records[record.run_id].append(record)
@@ -120,7 +125,7 @@ class _Plan:
         for record in redone:
             yield record
             child = _child(record)
-            if child and (self.tool_errors or record.outcome == "failed"):
+            if child and (self.chosen or record.outcome == "failed"):
                 yield from self.set_aside(child)
             elif child:
                 yield from self._delete(child)
@@ -159,19 +164,29 @@ class _Plan:
     def _choose(self, run: StoredRun) -> tuple[list[Record], list[Record]]:
         """The records to do again, and those after them, which then no longer follow."""
         own = self.records[run.id]
-        if not self.tool_errors:
-            blamed = codec.decode(run.blamed or b"[]", set[tuple[int, int]])
-            return [record for record in own if (record.turn, record.position) in blamed], []
-        raised = [record for record in own if self._raised(record)]
-        if not raised:
+        places = codec.decode(run.blamed or b"[]", set[tuple[int, int]])
+        blamed = [record for record in own if (record.turn, record.position) in places]
+        if not self.chosen:
+            return blamed, []
+        # Children that were cancelled beside such a call go on from where they were.
+        stopped = (
+            blamed
+            if run.state == "cancelled" and self._is_chosen_below(ids.root_of(run.id))
+            else []
+        )
+        redone = [record for record in own if record in stopped or self._is_chosen(record)]
+        if not redone:
             return [], []
-        first = raised[0].turn
-        return [r for r in raised if r.turn == first], [r for r in own if r.turn > first]
+        first = redone[0].turn
+        return [r for r in redone if r.turn == first], [r for r in own if r.turn > first]
 
-    def _raised(self, record: Record) -> bool:
+    def _is_chosen(self, record: Record) -> bool:
         if child := _child(record):
-            return any(map(self._raised, self.records[child]))
-        return record.outcome in _RAISED
+            return self._is_chosen_below(child)
+        return self.chosen is not None and self.chosen(record)
+
+    def _is_chosen_below(self, run: str) -> bool:
+        return any(map(self._is_chosen, self.records[run]))
 
     def _delete(self, id: str) -> Iterator[Record]:
         self.deleted.append(id)

@@ -147,6 +147,7 @@ class StepRow(LedgerModel, table=True):
     attempt: int = counter()
     failures: int = counter()
     crashes: int = counter()
+    screenings: int = counter()  # times in a row that its approval rule never returned
     reserved: int = counter()  # the most that its latest attempt can cost
     approved: bool = Field(sa_column_kwargs={"server_default": text("false")})
     since: float = moment()
@@ -253,6 +254,15 @@ class GateRow(LedgerModel, table=True):
     next_at: float = moment()
 
 
+class StreakRow(LedgerModel, table=True):
+    """The latest run of failed calls to one of a batch's tools."""
+
+    __tablename__ = "turnmill_streaks"
+    batch_id: int = Field(primary_key=True)
+    tool: str = key()
+    state: bytes
+
+
 class BlobRow(LedgerModel, table=True):
     """An attachment, stored once however many rows of the batch name it."""
 
@@ -329,6 +339,7 @@ lapses = table_of(LapseRow)
 tallies = table_of(TallyRow)
 workers = table_of(WorkerRow)
 gates = table_of(GateRow)
+streaks = table_of(StreakRow)
 blobs = table_of(BlobRow)
 files = table_of(FileRow)
 quotas = table_of(QuotaRow)

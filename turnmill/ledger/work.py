@@ -34,6 +34,8 @@ Outcome = Literal[
     "crashed",  # kept killing its process
     "failed",  # a child run that did not succeed
 ]
+# A call that was refused before it ran, or by a person, would only be refused again.
+RAISED: tuple[Outcome, ...] = ("error", "raised", "timeout")
 
 
 class StoredStep(Struct):
@@ -55,6 +57,8 @@ class StoredStep(Struct):
     approved: bool
     hold_id: str | None = None
     internal: bool = False
+    rings: int = 0
+    since: float = 0
 
     @property
     def call(self) -> Call:
@@ -216,12 +220,16 @@ class Failure(Struct):
 
 
 class Wait(Struct):
-    """Put the step back. With no `delay` it is not due until something else makes it so."""
+    """Put the step back. With no `delay` it is not due until something else makes it so.
+
+    The wait counts from now, or from `since`.
+    """
 
     reason: Reason
     delay: float | None = None
     note: str | None = None
     needs: int = 0
+    since: float | None = None
 
 
 class Commit(Struct):

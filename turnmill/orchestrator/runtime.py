@@ -52,10 +52,10 @@ class Runtime:
             self._rows_ended = 0
             self._alarm.wake()
         if end.error_kind is None:
-            served.breaker.succeeded("rows")
+            served.row_breaker.succeeded()
         # Rows fail sooner than they succeed, so a batch may well begin with a run of failures.
         elif end.error_kind != "invalid_input" and (
-            streak := served.breaker.failed("rows", end.error_kind, len(self.tasks))
+            streak := served.row_breaker.failed(end.error_kind, len(self.tasks))
         ):
             message = f"{streak} rows in a row failed as {end.error_kind}. The last: {end.error}"
             await self.roster.pause(served, Pause("failures", message))

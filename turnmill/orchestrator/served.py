@@ -11,7 +11,7 @@ from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.tallies import Tally, money_left
 from turnmill.ledger.work import History
 from turnmill.media import Media
-from turnmill.orchestrator.breaker import Breaker
+from turnmill.orchestrator.breaker import RowBreaker, ToolBreaker
 from turnmill.orchestrator.budget.window import first_reservation
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.replay_cache import ReplayCache
@@ -44,7 +44,8 @@ class ServedBatch:
             for name, tool in member.tools.items()
         }
         self.bindings = {p: ModelBinding(m.setup) for p, m in definition.members.items() if m.setup}
-        self.breaker = Breaker()
+        self.row_breaker = RowBreaker()
+        self.tool_breakers = {name: ToolBreaker() for name in self.tools}
         self.replays = ReplayCache()
         # One model may be down while another answers.
         self.outages = {binding.address: Outage() for binding in self.bindings.values()}

@@ -16,10 +16,10 @@ from turnmill.ledger.work import Commit, Failure, StoredStep, Take, Wait, Work
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.steps.approval import approval_hold
 from turnmill.orchestrator.steps.reconcile import KEEPS_CRASHING
 from turnmill.orchestrator.steps.tool_gate import has_fleet_limits
 from turnmill.tools import Tool, ToolContext, ToolError, ToolResult, Workspace
-from turnmill.tools.results import raised
 
 REHEARSAL = "This tool is not read-only, so it waits for the real run."
 NO_LONGER_REPEATABLE = (
@@ -38,7 +38,7 @@ async def call_tool(
         if not (look := await runtime.session.take(Take(id))):
             return False
         seen = look.step
-        if hold := _hold(served, tool, seen):
+        if hold := await _hold(runtime, served, tool, seen):
             return await runtime.commit(served, Commit(seen, hold))
 
     gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(crashes)
@@ -58,20 +58,10 @@ async def call_tool(
         return await runtime.commit(served, commit)
 
 
-def _hold(served: ServedBatch, tool: Tool, step: StoredStep) -> Wait | None:
+async def _hold(runtime: Runtime, served: ServedBatch, tool: Tool, step: StoredStep) -> Wait | None:
     if served.batch.options.rehearsal and not tool.read_only:
         return Wait("rehearsal", note=REHEARSAL)
-    if step.approved or not tool.approval:
-        return None
-    try:
-        bound = tool.bind(step.call.arguments)
-    except ToolError:
-        return None  # It will not run anyway.
-    try:
-        needed = tool.needs_approval(bound)
-    except (Exception, SystemExit) as error:
-        return Wait("approval", note=f"The tool's approval rule raised {raised(error).text}")
-    return Wait("approval", note="The tool asks for approval.") if needed else None
+    return await approval_hold(runtime, tool, step)
 
 
 async def _still_ours(runtime: Runtime, work: Work) -> bool:
@@ -83,7 +73,7 @@ async def _still_ours(runtime: Runtime, work: Work) -> bool:
 
 async def _run(runtime: Runtime, served: ServedBatch, tool: Tool, work: Work) -> Commit:
     step = work.step
-    if work.redeclared and not step.repeatable and (step.crashes or step.failures):
+    if work.redeclared and not step.repeatable and step.attempt > 1:
         return Commit(step, Wait("crash", note=NO_LONGER_REPEATABLE))
     if step.crashes >= retries.GIVE_UP_AFTER:
         words = codec.dumps(ToolResult(f"{tool.name}: {KEEPS_CRASHING}"))
@@ -97,14 +87,19 @@ async def _run(runtime: Runtime, served: ServedBatch, tool: Tool, work: Work) ->
 
     context, started_at = _context(runtime, served, work, call), time.time()
     result = await tool.execute(bound, context)
-    uncertain = result.outcome in ("raised", "timeout")
-    if uncertain and tool.idempotent and step.failures + 1 < retries.TOOL_TRIES:
-        wait = Wait("backoff", retries.backoff(step.failures), result.text)
+    again = result.transient and step.failures < tool.retries
+    if result.outcome == "ok":
+        served.tool_breakers[step.name].succeeded(started_at)
+    elif streak := await served.tool_breakers[step.name].failed(
+        runtime.session, step, result, started_at, last_try=not again
+    ):
+        await runtime.roster.pause(served, _dead_backend(served, tool, result, streak))
+    if again:
+        wait = Wait("backoff", retries.backoff(step.failures, result.retry_after), result.text)
         return Commit(step, wait, failure=Failure(result.text))
 
-    await _watch(runtime, served, tool, result)
     # A ToolError speaks for its own try, and not for an earlier one that nobody has looked into.
-    tried_before = tool.idempotent and bool(step.failures or step.crashes)
+    tried_before = tool.idempotent and step.attempt > 1
     effect = not tool.read_only and (result.outcome != "error" or tried_before)
     record = step.record(codec.dumps(result), result.outcome, effect=effect)
     record.started_at, record.seconds = started_at, time.time() - started_at
@@ -124,19 +119,11 @@ def _context(runtime: Runtime, served: ServedBatch, work: Work, call: Call) -> T
     return ToolContext(codec.loads(work.row), ids.run_of(id), key, workspace)
 
 
-async def _watch(runtime: Runtime, served: ServedBatch, tool: Tool, result: ToolResult) -> None:
-    subject = f"calls to {tool.name}"
-    if result.outcome == "ok":
-        served.breaker.succeeded(subject)
-        return
-    # A ToolError is often the row's own affair, so only its exact words count as one cause.
-    cause = result.text if result.outcome == "error" else result.text.partition(":")[0]
-    if streak := served.breaker.failed(subject, cause):
-        # No guardrail has seen this text yet.
-        guarded = any(member.guardrails for member in served.members.values())
-        last = "" if guarded else f" The last: {result.text[:500]}"
-        message = f"{streak} {subject} in a row failed.{last}"
-        await runtime.roster.pause(served, Pause("failures", message))
+def _dead_backend(served: ServedBatch, tool: Tool, result: ToolResult, streak: int) -> Pause:
+    # No guardrail has seen this text yet.
+    guarded = any(member.guardrails for member in served.members.values())
+    last = "" if guarded else f" The last: {result.text[:500]}"
+    return Pause("failures", f"{streak} calls to {tool.name} in a row failed.{last}")
 
 
 class _Files:

@@ -1,0 +1,86 @@
+"""Runs of failed calls to one tool, which the fleet counts together and a restart does not forget.
+
+Times are those at which calls began. Calls that fail are slow, and would end in a row by nature.
+"""
+
+import math
+
+from msgspec import Struct
+from sqlalchemy import ColumnElement, delete, func, select
+
+from turnmill import codec
+from turnmill.ledger import ids
+from turnmill.ledger.tables import records, streaks
+from turnmill.ledger.transaction import Transaction, decoded, within
+from turnmill.ledger.work import RAISED
+
+
+class Streak(Struct):
+    """Calls that failed for one `cause`, by step, with no success after the first of them.
+
+    Once it has `tripped`, the batch is paused for it, and resuming makes the calls again.
+    """
+
+    tool: str
+    cause: str
+    repeatable: bool
+    calls: dict[str, float]
+    tripped: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(set(map(ids.root_of, self.calls)))
+
+    def cut(self, success: float) -> None:
+        self.calls = {step: began for step, began in self.calls.items() if began > success}
+
+
+class _Stored(Struct):
+    batch_id: int
+    tool: str
+    state: bytes
+
+
+def of_batch(tx: Transaction, batch: int) -> dict[str, Streak]:
+    query = select(decoded(streaks.c.state, Streak)).where(streaks.c.batch_id == batch)
+    return {streak.tool: streak for streak in tx.scalars(query)}
+
+
+def save(tx: Transaction, batch: int, streak: Streak) -> None:
+    """Lock the batch first."""
+    tx.write("replace", streaks, [_Stored(batch, streak.tool, codec.dumps(streak))])
+
+
+def clear(tx: Transaction, batch: int) -> None:
+    tx.execute(delete(streaks).where(streaks.c.batch_id == batch))
+
+
+def last_success(tx: Transaction, batch: int, tool: str, before: float = math.inf) -> float:
+    """This reads all of the batch's records."""
+    c = records.c
+    query = select(func.max(c.started_at)).where(*_calls(batch, tool), c.outcome == "ok")
+    return float(tx.scalar(query.where(c.started_at < before)) or 0)
+
+
+def to_redo(tx: Transaction, batch: int) -> list[Streak]:
+    """The streaks that tripped, and those of other tools that failed for the same cause."""
+    found = [streak for streak in of_batch(tx, batch).values() if streak.calls]
+    causes = {streak.cause for streak in found if streak.tripped}
+    return [streak for streak in found if streak.cause in causes]
+
+
+def failed_calls(tx: Transaction, batch: int, streak: Streak) -> set[str]:
+    """The steps of all recorded calls that failed since the last success before the streak.
+
+    A success after it only shows that the backend is back.
+    """
+    c = records.c
+    success = last_success(tx, batch, streak.tool, before=min(streak.calls.values()))
+    failed = c.outcome.in_(RAISED), c.started_at + c.seconds > success
+    query = select(c.run_id, c.turn, c.position).where(*_calls(batch, streak.tool), *failed)
+    return {ids.step_id(*place) for place in tx.all(query)}
+
+
+def _calls(batch: int, tool: str) -> list[ColumnElement[bool]]:
+    c = records.c
+    return [within(c.run_id, ids.batch_range(batch)), c.kind == "tool", c.name == tool]
