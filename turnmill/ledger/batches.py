@@ -41,6 +41,8 @@ class BatchOptions(Struct, omit_defaults=True):
     source: str | None = None
     # Changes with the definition's prices and addresses, so that workers read it again.
     revision: int = 0
+    # What reservations are multiplied by. It grows if a reply ever costs more than its own.
+    margin: float = 1
 
 
 class Pause(Struct):

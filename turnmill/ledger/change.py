@@ -96,6 +96,7 @@ class _Waiting(Struct):
     reserved: int
     approved: bool
     hold_id: str | None
+    max_tokens: int
     state: str = "waiting"
     rings: int = 0
 
@@ -217,6 +218,7 @@ class Change:
                 reserved=wait.needs,
                 approved=step.approved,
                 hold_id=_new_hold_id() if wait.reason in HOLDS else None,
+                max_tokens=wait.max_tokens or step.max_tokens,
             )
         )
 
@@ -245,7 +247,7 @@ class Change:
     def charge(self, step: StoredStep, bill: Bill) -> None:
         usage = bill.usage
         for counts in self._counters(ids.run_of(step.id), step.owner):
-            counts.model_calls += 1
+            counts.model_calls += step.kind == "infer"
             counts.input_tokens += usage.all_input_tokens
             counts.output_tokens += usage.output_tokens
             counts.cost += bill.cost or 0
@@ -275,6 +277,9 @@ class Change:
             self._report_to(parent, run, end)
         else:
             self._count_end(run, +1)
+            if not end.error_kind and not run.unpriced:
+                self.tally(run.id).sampled += 1
+                self.tally(run.id).sampled_cost += run.cost
 
     def reopen(self, run: StoredRun) -> None:
         if not ids.run_of(run.id):

@@ -227,7 +227,7 @@ def _account(change: Change, commit: Commit, step: StoredStep) -> None:
     tally.lost += commit.lost
     if commit.bill:
         change.charge(step, commit.bill)
-    if commit.failure and (commit.failure.counts or commit.lost):
+    if commit.failure and (commit.failure.counts or commit.lost or commit.bill):
         step.failures += commit.failure.counts
         note = codec.dumps(commit.failure.message)
         change.note_attempt(step.id, step.attempt, "failed", note, commit.lost)

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Column, delete, select, update
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, ids, leases, retries, schedule, streaks, tables, waves
+from turnmill.ledger import batches, caps, ids, leases, retries, schedule, streaks, tables, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
@@ -154,6 +154,7 @@ def remove(database: Database, id: int) -> None:
 def _doom(tx: Transaction, id: int) -> None:
     batch = batches.get(tx, id, lock=True)
     cancel(tx, id)
+    caps.close_month(tx, id)
     tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))
     batches.amend(tx, id, state="deleting", name=f"~{batch.token}")
 

@@ -149,6 +149,7 @@ class StepRow(LedgerModel, table=True):
     crashes: int = counter()
     screenings: int = counter()  # times in a row that its approval rule never returned
     reserved: int = counter()  # the most that its latest attempt can cost
+    max_tokens: int = counter()  # of a model call, once that has been decided for good
     approved: bool = Field(sa_column_kwargs={"server_default": text("false")})
     since: float = moment()
 
@@ -231,7 +232,28 @@ class TallyRow(LedgerModel, table=True):
     cost: int = counter()
     lost: int = counter()
     saved: int = counter()
+    sampled: int = counter()  # rows that ran to an answer, and what those cost
+    sampled_cost: int = counter()
     allowance: int = counter()  # a ceiling on this worker's `cost` plus `lost`
+
+
+class CapRow(LedgerModel, table=True):
+    """The most that an agent's batches, or with no name all batches, may spend in a month."""
+
+    __tablename__ = "turnmill_caps"
+    agent: str = key()
+    amount: int = Field(sa_type=BigInteger)
+
+
+class MonthRow(LedgerModel, table=True):
+    """The latest month in which a batch spent. It outlives the batch, so it has no `batch_id`."""
+
+    __tablename__ = "turnmill_months"
+    batch: int = Field(primary_key=True, sa_column_kwargs={"autoincrement": False})
+    agent: str
+    month: str = Field(index=True)
+    opening: int = Field(sa_type=BigInteger)  # what it had spent before that month
+    closing: int | None = Field(sa_type=BigInteger)  # what it had spent when it was deleted
 
 
 class WorkerRow(LedgerModel, table=True):
@@ -337,6 +359,8 @@ attempts = table_of(AttemptRow)
 decisions = table_of(DecisionRow)
 lapses = table_of(LapseRow)
 tallies = table_of(TallyRow)
+caps = table_of(CapRow)
+months = table_of(MonthRow)
 workers = table_of(WorkerRow)
 gates = table_of(GateRow)
 streaks = table_of(StreakRow)

@@ -10,6 +10,8 @@ from turnmill.ledger.transaction import Transaction, among
 
 # The share that takes changes made by commands, which are no worker's.
 NOBODY = ""
+# A wave has a share too. No lease's id starts as its id does.
+WAVE_PREFIX = "w"
 
 
 class Tally(Struct):
@@ -33,6 +35,8 @@ class Tally(Struct):
     cost: int = 0
     lost: int = 0
     saved: int = 0
+    sampled: int = 0
+    sampled_cost: int = 0
 
     @property
     def ended(self) -> int:
@@ -47,6 +51,21 @@ class Tally(Struct):
     def running(self) -> int:
         """Rows that have started, and neither ended nor wait for a person."""
         return self.started - self.ended - self.waiting
+
+
+class Funds(Struct):
+    """What is `left` under a ceiling, and how much of that is `promised` to workers and waves.
+
+    The workers' part is `exposed`: a crash can lose it.
+    """
+
+    left: int
+    promised: int
+    exposed: int
+
+    @property
+    def unclaimed(self) -> int:
+        return self.left - self.promised
 
 
 def money_left(budget: int | None, spent: int) -> int | None:

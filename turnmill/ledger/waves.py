@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Update, and_, delete, select, update
 
 from turnmill.ledger import allowances, batches, claims, ids, leases
 from turnmill.ledger.tables import steps, tallies, waves
+from turnmill.ledger.tallies import WAVE_PREFIX
 from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import History, StoredStep
 
@@ -77,22 +78,22 @@ def begin(
     A batch has one creation unresolved at a time. Those of other batches are no hindrance, as a
     lost one is known by its custom ids, and nobody may be there to resolve them.
     """
-    if leases.serial(tx, lease) is None or batches.get(tx, batch, lock=True).state != "active":
+    if leases.serial(tx, lease) is None:
         return None
-    if not all(wave.remote_id for wave in of_batch(tx, batch)):
+    stored = batches.get(tx, batch, lock=True)
+    if stored.state != "active" or not all(wave.remote_id for wave in of_batch(tx, batch)):
         return None
     step_ids, chosen = terms.keys(), (among(steps.c.id, "ids"), steps.c.reason == "pool")
     locked = select(steps.c.reserved).where(*chosen).order_by(steps.c.id).with_for_update()
     worst = tx.scalars(locked, ids=step_ids)
-    money = allowances.unclaimed(tx, batch)
-    if len(worst) < len(step_ids) or (money is not None and sum(worst) > money):
+    id = WAVE_PREFIX + secrets.token_hex(6)
+    if len(worst) < len(step_ids) or not allowances.set_aside(tx, stored, id, sum(worst)):
         return None
-    wave = Wave(f"w{secrets.token_hex(6)}", batch, account, None, len(worst), lease, tx.now)
+    wave = Wave(id, batch, account, None, len(worst), lease, tx.now)
     join = update(steps).where(*chosen).values(reason="wave", owner=wave.id)
     tx.execute(join.values(attempt=steps.c.attempt + 1), ids=step_ids)
     tx.write("update", steps, [_Terms(*pair) for pair in terms.items()])
     tx.write("insert", waves, [wave])
-    allowances.allow(tx, batch, wave.id, sum(worst))
     return wave
 
 

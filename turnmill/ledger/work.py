@@ -59,6 +59,7 @@ class StoredStep(Struct):
     internal: bool = False
     rings: int = 0
     since: float = 0
+    max_tokens: int = 0
 
     @property
     def call(self) -> Call:
@@ -201,7 +202,7 @@ class ChildResult(Struct):
 
 
 class Bill(Struct):
-    """One answered model call. `cost` is None where the price or the usage is unknown."""
+    """One answered model call, or a tool's own. `cost` is None if the price or usage is unknown."""
 
     usage: Usage
     cost: int | None
@@ -222,7 +223,8 @@ class Failure(Struct):
 class Wait(Struct):
     """Put the step back. With no `delay` it is not due until something else makes it so.
 
-    The wait counts from now, or from `since`.
+    The wait counts from now, or from `since`. `needs` is the money that its next attempt must
+    reserve. `max_tokens` binds all later attempts.
     """
 
     reason: Reason
@@ -230,6 +232,7 @@ class Wait(Struct):
     note: str | None = None
     needs: int = 0
     since: float | None = None
+    max_tokens: int = 0
 
 
 class Commit(Struct):

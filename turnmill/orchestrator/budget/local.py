@@ -86,10 +86,9 @@ class LocalBudget:
         # The ledger may grant less than before, so nothing beyond this is used until it answers.
         committed = self.allowance = self.used + self.reserved
         needs = [amount for _, _, amount, _ in sorted(self._waiters)]
-        cushion = self.reserved + sum(needs)
         try:
             grant = await self._session.write(
-                allowances.draw, self.lease, self._batch, committed, needs, cushion
+                allowances.draw, self.lease, self._batch, self.used, self.reserved, needs
             )
         except TurnmillError:
             grant = None
