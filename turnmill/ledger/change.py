@@ -34,8 +34,6 @@ from turnmill.ledger.work import (
     Wait,
 )
 
-# How long a message may go unanswered before it is first suspected lost.
-
 
 class StoredRun(Struct):
     id: str
