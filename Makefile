@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many processes, and each would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
+# Installing waits on the network, so it goes on beside the linters.
+MAKEFLAGS += -j4
+PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint bench chaos fleet live pins servers
+.PHONY: demo test test-conda lint bench chaos fleet live pins servers conda-programs
 
 demo: .venv/.core
 	$(BIN)/turnmill demo
 
-test: lint servers
-	$(BIN)/pytest -q -n 3
+test: lint servers .venv/.compiled
+	$(PYTEST) -m 'not conda' -n 4 --dist worksteal
+
+test-conda: .venv/.compiled servers conda-programs
+	$(PYTEST) -m conda $(sort $(dir $(shell grep -rlI mark.conda tests)))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,23 +35,38 @@ fleet: .venv/.fleet
 	$(BIN)/python -m deploy.local $(ARGS)
 
 live: .venv/.live
-	$(BIN)/pytest -q tests/live
+	$(PYTEST) tests/live
 
 # Pins every dependency at its newest version.
 pins: .venv/.dev
 	$(BIN)/uv pip compile -q --upgrade --universal --all-extras --no-header --no-annotate \
 		--python-version 3.11 pyproject.toml -o constraints.txt
 
-servers:
+# After the environment, which may need apt-get too.
+servers: | $(BIN)/uv
 	scripts/install-servers
 
-.venv/pyvenv.cfg:
-	$(PYTHON) -m venv .venv
+conda-programs:
+	scripts/install-conda-programs
 
-.venv/.core: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
+$(BIN)/uv:
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/apt-install python3-venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt uv
+
+# uv is several times quicker, but only pip knows of a mirror or certificate in pip's settings.
+install = $(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt -e '$(1)' \
+	|| $(BIN)/python -m pip install -q -c constraints.txt -e '$(1)'
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.)
 	touch $@
 
-.venv/.%: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[$*]'
+# Compiles the largest libraries once, and not in each test process, nor in a read-only sandbox.
+.venv/.compiled: .venv/.dev
+	$(BIN)/python -c 'import anthropic, openai, pandas, matplotlib.pyplot, turnmill.workers.parent'
+	touch $@
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.[$*])
 	touch $@

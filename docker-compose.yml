@@ -16,6 +16,7 @@ x-turnmill: &turnmill
     dockerfile: deploy/Dockerfile
     args:
       AGENTS_DIR: ${AGENTS_DIR:-deploy/agents}
+      EXTRAS: ${EXTRAS:-parquet}
   init: true
   restart: unless-stopped
   cap_drop: [ALL]

@@ -13,8 +13,13 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY turnmill /src/turnmill
-ARG EXTRAS=flower,parquet
-RUN pip install -c /src/constraints.txt "/src[${EXTRAS}]"
+ARG EXTRAS=parquet
+RUN pip install -c /src/constraints.txt "/src[flower,${EXTRAS}]"
+# The extra `browser` drives a Chromium that it does not bring.
+RUN if pip show -q playwright 2>/dev/null; then \
+        apt-get update && apt-get install -y --no-install-recommends chromium \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 WORKDIR /agents
 ARG AGENTS_DIR=deploy/agents

@@ -15,7 +15,7 @@ from tests.chaos.faults import AGENT, WORKERS, Fleet
 from tests.chaos.judge import Judge, tool_calls
 from tests.chaos.model import Model
 from tests.proxy import Proxy
-from tests.servers import Postgres, Redis
+from tests.servers import PgBouncer, Postgres, Redis
 from turnmill.agents.importer import load_agent
 from turnmill.errors import ServerError
 from turnmill.simulator import Simulator
@@ -33,6 +33,9 @@ def parse():
         "--without-attempt-check",
         action="store_true",
         help="have the workers accept any commit, which must fail the run",
+    )
+    parser.add_argument(
+        "--pooler", action="store_true", help="go through PgBouncer, in transaction mode"
     )
     return parser.parse_args()
 
@@ -70,11 +73,12 @@ def main():
     model, held = Model(rows, options.seed), {}
     with ExitStack() as stack:
         postgres, redis = stack.enter_context(Postgres()), stack.enter_context(Redis())
-        proxy = stack.enter_context(Proxy(postgres))
+        front = stack.enter_context(PgBouncer(postgres, size=6)) if options.pooler else postgres
+        proxy = stack.enter_context(Proxy(front))
         provider = stack.enter_context(Simulator(model, keep_bodies=False))
-        url = postgres.new_database()
+        url = postgres.new_database().replace(postgres.url, front.url)
         os.environ.update(provider.env, TURNMILL_DATABASE_URL=url, TURNMILL_BROKER_URL=redis.url)
-        environment = {"TURNMILL_DATABASE_URL": url.replace(postgres.url, proxy.url)}
+        environment = {"TURNMILL_DATABASE_URL": url.replace(front.url, proxy.url)}
         if options.without_attempt_check:
             environment["CHAOS_WITHOUT_ATTEMPT_CHECK"] = "1"
         parts = folder, options.seed, model, postgres, proxy, redis, environment

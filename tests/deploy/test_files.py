@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 
-import kubernetes_validate
 import pytest
 import typer
 import yaml
@@ -64,10 +63,12 @@ def test_secrets_are_random_private_and_made_once(tmp_path):
 
 
 @pytest.mark.parametrize("secret", SECRETS)
+@pytest.mark.conda
 def test_compose_has_no_default_for_a_secret(env_file, secret):
     assert secret in compose_config(env_file, expect=1, **{secret: ""}).stderr
 
 
+@pytest.mark.conda
 def test_compose_publishes_on_loopback_and_checks_every_server(services):
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
@@ -77,6 +78,25 @@ def test_compose_publishes_on_loopback_and_checks_every_server(services):
     assert not {"ports", "container_name"} & services["worker"].keys()
 
 
+@pytest.mark.conda
+def test_compose_passes_on_the_extras_and_the_sandboxs_settings(env_file):
+    files = f"docker-compose.yml{os.pathsep}deploy/sandbox.yml"
+    config = compose_config(env_file, EXTRAS="mcp,web", COMPOSE_FILE=files)
+    worker = json.loads(config.stdout)["services"]["worker"]
+    assert worker["build"]["args"]["EXTRAS"] == "mcp,web"
+    assert "ARG EXTRAS" in (ROOT / "deploy/Dockerfile").read_text()
+    assert {"no-new-privileges:true", "systempaths=unconfined"} < set(worker["security_opt"])
+
+
+def test_the_local_fleet_needs_nothing_of_the_tests():
+    assert not [
+        p
+        for p in (ROOT / "deploy").rglob("*.py")
+        if re.search(r"(from|import) tests", p.read_text())
+    ]
+
+
+@pytest.mark.conda
 def test_prometheus_looks_where_the_services_listen(services):
     config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
     ledger, workers = config["scrape_configs"]
@@ -87,6 +107,7 @@ def test_prometheus_looks_where_the_services_listen(services):
     assert (found["names"], str(found["port"])) == (["worker"], services["worker"]["command"][-1])
 
 
+@pytest.mark.conda
 def test_the_local_fleet_reads_the_file_as_compose_does(env_file, services):
     compose = Compose(dotenv_values(env_file))
     for name in ("migrate", "worker", "console", "flower", "simulator", "demo"):
@@ -98,13 +119,17 @@ def test_the_local_fleet_reads_the_file_as_compose_does(env_file, services):
             assert value == compose.on_loopback(service["environment"][key])
 
 
+@pytest.mark.conda
 def test_the_manifests_fit_the_kubernetes_schemas(manifests):
+    import kubernetes_validate
+
     native = [manifest for manifest in manifests if manifest["kind"] != "ScaledObject"]
     assert {manifest["kind"] for manifest in native} == {"Deployment", "Job", "Service"}
     for manifest in native:
         kubernetes_validate.validate(manifest, "1.32", strict=True)
 
 
+@pytest.mark.conda
 def test_every_pod_is_unprivileged_and_has_a_command_that_parses(manifests):
     commands = typer.main.get_command(cli.app).commands
     pods = [m["spec"]["template"]["spec"] for m in manifests if "template" in m["spec"]]

@@ -22,12 +22,12 @@ def pgvector():
     server.__exit__()
 
 
-@pytest.fixture(params=["sqlite", "pgvector", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("pgvector", marks=pytest.mark.conda), "postgres"])
 def database(request, stage):
     """Each way to keep vectors. The last is a PostgreSQL in which pgvector cannot be enabled."""
     if request.param == "sqlite":
         return request.param
-    url = request.getfixturevalue("pgvector").new_database()
+    url = request.getfixturevalue(request.param).new_database()
     if request.param == "postgres":
         name = url.rpartition("/")[2]
         with psycopg.connect(url, autocommit=True) as connection:

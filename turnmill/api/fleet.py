@@ -8,11 +8,15 @@ from turnmill.api.entry import require_keys
 from turnmill.workers.brokers import check_broker
 from turnmill.workers.fleet import WorkerOptions as WorkerOptions
 from turnmill.workers.parent import supervise as supervise
+from turnmill.workers.preflight import check_tools
 
 
-def check_ready(deployment: Deployment, agents: Sequence[str]) -> None:
+def check_ready(deployment: Deployment, references: Sequence[str], queues: Sequence[str]) -> None:
     """Raise here what would stop every process as it starts."""
     if deployment.broker_url:
         check_broker(deployment.broker_url)
-    for reference in agents:
-        require_keys(load_agent(reference))
+    agents = [load_agent(reference) for reference in references]
+    for agent in agents:
+        require_keys(agent)
+    # With no broker, a worker serves every queue.
+    check_tools(agents, (queues or ["default"]) if deployment.broker_url else None)

@@ -42,7 +42,7 @@ def worker(
     from turnmill.monitoring.observers import prepare
 
     deployment = Deployment.from_environment()
-    check_ready(deployment, agents)
+    check_ready(deployment, agents, queue or [])
     options = WorkerOptions(
         agents, deployment.database_url, deployment.broker_url, concurrency, queue or [], grace
     )

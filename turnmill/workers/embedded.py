@@ -32,6 +32,7 @@ from turnmill.workers.brokers import MemoryBroker
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox, MemoryTransport
 from turnmill.workers.heartbeat import Heartbeat
+from turnmill.workers.preflight import check_tools
 
 GRACE = 30.0
 _LOOK_EVERY = 0.25
@@ -86,6 +87,7 @@ class EmbeddedWorker:
         concurrency: int,
         is_settled: Callable[[Transaction], bool],
     ) -> None:
+        check_tools(agents)
         with _starting:
             self._intake, self._mailbox, self._consumer_ended = _host(os.getpid())
         self._database, self._agents, self._is_settled = database, agents, is_settled

@@ -4,7 +4,7 @@ import sys
 
 from turnmill.tools.definition import Tool, tool
 from turnmill.tools.results import ToolResult
-from turnmill.tools.toolbox.sandbox import Sandbox, code_options
+from turnmill.tools.toolbox.sandbox import Sandbox, code_options, sandboxed
 from turnmill.tools.workspace import ToolContext, as_bytes
 
 # Runs the model's script, then saves the figures that it left open, unless it saved its own.
@@ -31,6 +31,7 @@ def python(*, full: bool = False, timeout: float = 60, memory_mb: int = 2048) ->
         sandbox = Sandbox(timeout, memory_mb)
 
         @define
+        @sandboxed
         async def run_python(context: ToolContext, code: str) -> ToolResult:
             """Run a Python script in the workspace and return what it prints.
 

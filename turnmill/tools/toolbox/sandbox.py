@@ -4,9 +4,13 @@ import asyncio
 import marshal
 import os
 import shutil
+import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -24,6 +28,12 @@ GRACE_SECONDS = 15
 MAX_IMAGES = 8
 NOBODY = "65534"
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NEEDS = (
+    "It needs bubblewrap 0.8 or later and unprivileged user namespaces. In a container, it needs "
+    "the settings in docs/security.md."
+)
 _INIT = Path(__file__).with_name("sandbox_init.py").read_text()
 _ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
@@ -101,10 +111,24 @@ class Sandbox:
         return ToolResult("\n".join(lines), media=[image for _, image in shown])
 
 
+def sandboxed(function: F) -> F:
+    """Have a worker try the sandbox as it starts, if it serves this tool."""
+    vars(function)["preflight"] = _try_sandbox
+    return function
+
+
+@cache
+def _try_sandbox() -> None:
+    tried = subprocess.run(_command(""), env=_ENVIRONMENT, cwd="/", input=b"", capture_output=True)
+    if tried.returncode:
+        complaint = tried.stderr.decode(errors="replace").strip()
+        raise DefinitionError(f"The sandbox for code cannot start here ({complaint}). {_NEEDS}")
+
+
 async def _supervise(job: bytes) -> _Report:
     # The environment is given to bwrap itself, so not even /proc holds a copy of the worker's.
     pipe = asyncio.subprocess.PIPE
-    async with child(*_command(), env=_ENVIRONMENT, stderr=pipe, cwd="/") as process:
+    async with child(*_command(_INIT), env=_ENVIRONMENT, stderr=pipe, cwd="/") as process:
         assert process.stdin and process.stdout and process.stderr
         process.stdin.write(job)
         process.stdin.close()
@@ -115,13 +139,13 @@ async def _supervise(job: bytes) -> _Report:
     if complaint.startswith(("bwrap:", "setpriv:")):
         raise ToolError(
             f"Nothing was run, because the sandbox cannot start on this worker ({complaint}). "
-            "It needs bubblewrap 0.8 or later and unprivileged user namespaces."
+            f"{_NEEDS}"
         )
     reason = complaint.rpartition("\n")[2]
     raise ToolError(f"The files that the job left cannot be kept, so none was changed. {reason}")
 
 
-def _command() -> list[str]:
+def _command(program: str) -> list[str]:
     bwrap = shutil.which("bwrap") or "bwrap"
     programs = [word for path in _program_paths() for word in ("--ro-bind-try", path, path)]
     disks = [
@@ -137,7 +161,7 @@ def _command() -> list[str]:
         *disks,
         *programs,
         *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", MOUNT),
-        *(sys.executable, "-I", "-S", "-c", _INIT),
+        *(sys.executable, "-I", "-S", "-c", program),
     ]
     if os.geteuid() != 0:
         return command

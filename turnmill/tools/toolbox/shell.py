@@ -2,7 +2,7 @@
 
 from turnmill.tools.definition import Tool, tool
 from turnmill.tools.results import ToolResult
-from turnmill.tools.toolbox.sandbox import Sandbox, code_options
+from turnmill.tools.toolbox.sandbox import Sandbox, code_options, sandboxed
 from turnmill.tools.workspace import ToolContext, as_bytes
 
 
@@ -11,6 +11,7 @@ def shell(*, timeout: float = 60, memory_mb: int = 2048, processes: int = 64) ->
     sandbox = Sandbox(timeout, memory_mb, processes)
 
     @tool(**code_options(timeout))
+    @sandboxed
     async def run_shell(context: ToolContext, command: str) -> ToolResult:
         """Run a bash command in the workspace and return its output and exit status.
 
