@@ -41,7 +41,7 @@ def write_inputs(folder: Path, count: int) -> None:
     import pyarrow.parquet
 
     from turnmill.rows.table import Table
-    from turnmill.rows.xlsx import write_xlsx
+    from turnmill.rows.workbook_writer import write_workbook
 
     body = "My order {} has not arrived, and the tracking page has said the same thing for a week."
     header = ["id", "customer", "body"]
@@ -50,8 +50,8 @@ def write_inputs(folder: Path, count: int) -> None:
         csv.writer(text).writerows([header, *rows])
     with (folder / "rows.jsonl").open("w") as text:
         text.writelines(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows)
-    with (folder / "rows.xlsx").open("wb") as file:
-        write_xlsx(file, Table(header, [str] * 3, iter(rows)))
+    with (folder / "rows.workbook_writer").open("wb") as file:
+        write_workbook(file, Table(header, [str] * 3, iter(rows)))
     columns = dict(zip(header, zip(*rows, strict=True), strict=True))
     pyarrow.parquet.write_table(pyarrow.table(columns), folder / "rows.parquet")
 

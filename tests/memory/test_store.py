@@ -69,8 +69,8 @@ def test_the_commands_add_search_list_and_forget(stage):
     assert max(len(match["text"]) for match in matches) <= CHUNK_CHARACTERS
     assert stage.json("memory", "list")[0]["chunks"] == len(matches)
 
-    (stage.folder / "binary").write_bytes(b"\xff\xfe")
-    assert "not UTF-8" in stage.cli("memory", "add", "binary", expect=2).err
+    (stage.folder / "binary").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(9))
+    assert "not text" in stage.cli("memory", "add", "binary", expect=2).err
     assert "no such file" in stage.cli("memory", "add", "missing", expect=2).err
     assert "--yes" in stage.cli("memory", "forget", "help", expect=2).err
     stage.cli("memory", "forget", "help", "--yes")

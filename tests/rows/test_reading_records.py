@@ -161,7 +161,7 @@ def test_objects_that_are_not_rows_are_refused(tmp_path):
         ([loop], "levels deep"),
         ([{"a": ["x" * 1000] * 20_000}], "longer than the limit"),
         ([dict.fromkeys(range(10_001))], "more than 10,000 columns"),
-        (tmp_path, "is a folder"),
+        (tmp_path / "*.none", "holds no rows"),
         (tmp_path / "a.pdf", "cannot be read from a .pdf"),
         ("not a path " * 100, "no such file"),
     ]:

@@ -12,6 +12,8 @@ import xlsxwriter
 from turnmill.errors import InputError
 from turnmill.rows import find_column, read_rows
 
+pytestmark = pytest.mark.usefixtures("unconfined")
+
 HEADER = ["id", "customer", "body"]
 BODY = [
     ["007", "José Müller", 'Où est ma commande, "A1"?\nElle est déjà très en retard; merci'],

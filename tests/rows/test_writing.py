@@ -24,6 +24,8 @@ from turnmill.rows import (
     write_results,
 )
 
+pytestmark = pytest.mark.usefixtures("unconfined")
+
 TABLES = ["csv", "tsv", "xlsx", "parquet"]
 FORMATS = ["jsonl", "json", *TABLES]
 
@@ -87,18 +89,32 @@ def test_an_earlier_export_keeps_its_columns(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])
 def test_delimited_text_never_starts_a_formula(tmp_path, suffix):
-    risky = ["=1+1", "+SUM(A1)", "-2+3", "@cmd", "\t=A1", "\r\n=A1", "-1+cmd|'/c x'!A0"]
+    risky = ["=1+1", "+SUM(A1)", "-2+3", "@cmd", "\t=A1", "\r\n=A1", "'=A1", "-1+cmd|'/c x'!A0"]
     ordinary = ["-5", "-1,5", "+1.2e-3", "-12%", "-$4.50", "+44 (0)20 7946 0958", "-", "a=b", "é"]
     path = tmp_path / f"out.{suffix}"
     results = [result(text, {"=id": text}) for text in [*risky, *ordinary, -7]]
     rows = round_trip(path, results, columns=["=id"])
     expected = [*(f"'{text}" for text in risky), *ordinary, "-7"]
-    assert [row["output"] for row in rows] == [row["'=id"] for row in rows] == expected
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        saved = list(csv.DictReader(file, delimiter="," if suffix == "csv" else "\t"))
+    assert [row["output"] for row in saved] == [row["'=id"] for row in saved] == expected
+    assert [row["output"] for row in rows] == [row["=id"] for row in rows]
+    assert [row["output"] for row in rows] == [*risky, *ordinary, "-7"]
     assert path.read_bytes().startswith(b"\xef\xbb\xbf")
 
 
 def test_xlsx_holds_text_as_text_and_numbers_exactly(tmp_path):
-    values = ["=1+1", "{=A1}", "<r>x</r>", "_x0041_", " http://a ", -5, 1.5, True]
+    values = [
+        "=1+1",
+        "{=A1}",
+        "<r>x</r>",
+        "<r></is>&</r>",
+        "_x0041_",
+        " http://a ",
+        -5,
+        1.5,
+        True,
+    ]
     rows = round_trip(tmp_path / "out.xlsx", [result(value) for value in [*values, 10**17 + 1]])
     assert [row["output"] for row in rows] == [*values, "100000000000000001"]
 

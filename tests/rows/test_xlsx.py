@@ -3,14 +3,14 @@ import io
 import openpyxl
 
 from turnmill.rows.table import Table
-from turnmill.rows.xlsx import write_xlsx
+from turnmill.rows.workbook_writer import write_workbook
 
 
 def test_another_library_finds_every_cell_in_its_place():
     header = [f"column {n}" for n in range(710)]
     values = [" <a & b> ", None, True, -1.5e-07, 10**15 - 1, "=1+1", "two\nlines"]
     cells = [values[n % len(values)] for n in range(710)]
-    write_xlsx(file := io.BytesIO(), Table(header, [None] * 710, iter([cells])))
+    write_workbook(file := io.BytesIO(), Table(header, [None] * 710, iter([cells])))
     [sheet] = openpyxl.load_workbook(file)
     assert list(sheet.values) == [tuple(header), tuple(cells)]
     assert (sheet.freeze_panes, sheet["AAH1"].font.b, sheet["F2"].data_type) == ("A2", True, "s")

@@ -35,6 +35,8 @@ class Member(Struct, frozen=True):
     output: Json | None
     fields: list[str] = []
     sequential: list[str] | None = None
+    # The schema of a stored answer, where aliases or computed fields make it differ from `output`.
+    stored_output: Json | None = None
 
 
 class Definition(Struct, frozen=True):
@@ -187,6 +189,7 @@ def _freeze(agent: AnyAgent[Any]) -> Member:
         schema and _bare(schema),
         agent.output.fields,
         sorted(agent.sequential),
+        None if agent.output.stored_schema == schema else _bare(agent.output.stored_schema),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from turnmill.agents.member import SUMMARISER, AnyAgent
 from turnmill.agents.moves import Opening
 from turnmill.agents.prompts import BadRow
-from turnmill.rows import Row, UnusableFile, attachments_of, find_column
+from turnmill.rows import FormattedValues, Row, UnusableFile, attachments_of, find_column
 from turnmill.rows.columns import listing
 
 
@@ -14,6 +14,7 @@ class Intake:
     def __init__(self, agent: AnyAgent[Any]) -> None:
         self._agent = agent
         prompts = [each.prompt for path, each in agent.walk() if not path.endswith(SUMMARISER)]
+        self._has_members = len(prompts) > 1
         # What a function reads cannot be known.
         known = all(isinstance(prompt.source, str) for prompt in prompts)
         fields = {field for prompt in prompts for field in prompt.fields}
@@ -30,6 +31,8 @@ class Intake:
                 self._require_content(row)
         except (BadRow, UnusableFile) as error:
             return Opening("", problem=str(error)), {}
+        if isinstance(row.data, FormattedValues) and self._has_members:
+            opening.formats = row.data.formats
         contents = {}
         for file in files:
             digest = hashlib.sha256(file.data).hexdigest()

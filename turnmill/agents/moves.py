@@ -35,6 +35,8 @@ class Opening(Struct, omit_defaults=True):
     history: list[Said] = []
     attachments: list[tuple[str, str]] = []
     problem: str | None = None
+    # A sheet's number formats, by column, for the prompts of a team's members.
+    formats: dict[str, str] = {}
 
 
 @dataclass

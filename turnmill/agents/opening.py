@@ -35,7 +35,8 @@ class LongTermMemory(Protocol):
 
 
 def begin(agent: "Agent[Any]", run: Run) -> Moves[Conversation]:
-    media = run.media if agent.sees_attachments else []
+    # A supervisor has the folder of its specialists, whose files it does not see itself.
+    media = run.media if agent.sees_attachments or not agent.attachments else []
     if run.state is not None:
         return Conversation(agent, [], media, convert(run.state, Carried))
     task, history = run.opening.text, run.opening.history

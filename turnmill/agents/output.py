@@ -29,12 +29,13 @@ class Output:
         self.schema: Json | None = None
         # The names in a stored answer, which aliases and computed fields set apart from `schema`.
         self.fields: list[str] = []
+        self.stored_schema: Json | None = None
         self._adapter: TypeAdapter[Any] | None = None
         if kind is not None and kind is not str:
             try:
                 self._adapter = TypeAdapter(kind)
                 self.schema = self._adapter.json_schema()
-                stored = self._adapter.json_schema(mode="serialization")
+                stored = self.stored_schema = self._adapter.json_schema(mode="serialization")
                 self.fields = list(stored.get("properties", ()))
             except (PydanticUserError, TypeError, NameError) as error:
                 cause = str(error).splitlines()[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from turnmill.errors import InputError, ServerError
-from turnmill.ledger import batches
+from turnmill.ledger import batches, exports
 from turnmill.ledger.database import Database
 
 
@@ -76,5 +76,5 @@ class Deployment:
         path = self.database_url.removeprefix("sqlite:///")
         return path == self.database_url or Path(path).exists()
 
-    def has_written(self, path: Path) -> bool:
-        return self.has_ledger and self.database.read(batches.has_exported, path)
+    def has_written(self, location: str) -> bool:
+        return self.has_ledger and self.database.read(exports.is_noted, location)

@@ -1,6 +1,8 @@
 """Submitting rows, and finding batches."""
 
+import contextlib
 import logging
+import os
 from typing import Any, Unpack
 
 from turnmill.agents.definition import Definition
@@ -43,11 +45,13 @@ def submit(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
 
 def run(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]) -> Batch[OutputT]:
     """Like `submit`, then wait until the batch has ended or cannot go on without a person."""
-    batch = submit(agent, rows, **options)
-    try:
-        batch.wait()
-    finally:
-        batch.stop()
+    # A tool that changes folder must not change what the caller's relative paths mean.
+    with contextlib.chdir(os.curdir):
+        batch = submit(agent, rows, **options)
+        try:
+            batch.wait()
+        finally:
+            batch.stop()
     return batch
 
 

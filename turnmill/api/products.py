@@ -16,16 +16,18 @@ from turnmill.api import results, transcripts
 from turnmill.api.deployment import Deployment
 from turnmill.api.transcripts import Transcript
 from turnmill.errors import DefinitionError, InputError
-from turnmill.ledger import batches, ids, ratings, reports, workspaces
+from turnmill.ledger import batches, exports, ids, ratings, reports, workspaces
 from turnmill.rows import (
+    Destination,
     Result,
     Status,
-    check_capacity,
-    check_destination,
+    places,
     write_folders,
     write_lines,
     write_results,
 )
+from turnmill.rows.answers import answer_columns
+from turnmill.rows.table import FieldPath
 from turnmill.tools import PRIVATE
 
 
@@ -60,29 +62,49 @@ class Products(Generic[OutputT]):
         return self._files(self._check_row(row))
 
     @property
-    def source(self) -> Path | None:
-        """The file that the rows came from."""
-        options = self._database.read(batches.get, self.id).options
-        return Path(options.source) if options.source else None
+    def source(self) -> Path | str | None:
+        """The file or folder that the rows came from, or else its URL, without any password."""
+        found = self._database.read(batches.get, self.id).options.source
+        return Path(found) if found and places.is_path(found) else found
 
     def export(
-        self, path: str | os.PathLike[str], status: Status | None = None, transcripts: bool = False
+        self,
+        path: str | os.PathLike[str] | Destination,
+        status: Status | None = None,
+        transcripts: bool = False,
+        *,
+        flatten: bool = False,
     ) -> int:
-        """Write results in the format that the path's extension names, and return how many."""
-        check_destination(path, self.source)
+        """Write results in the format that the path's extension names, and return how many.
+
+        Args:
+            path: A file, an object such as s3://bucket/out.csv, or "-" for standard output.
+            status: Only rows with this status.
+            transcripts: Write every step of every row, as JSON Lines.
+            flatten: In a table, give each field of a nested answer a column of its own.
+        """
+        to = path if isinstance(path, Destination) else Destination.of(path, flatten=flatten)
+        to.check(self.source)
         found = self._plain(status)
         if transcripts:
-            if Path(path).suffix.lower() != ".jsonl":
-                raise InputError(f"{path}: transcripts are written as JSON Lines. Use .jsonl.")
-            count = write_lines(path, map(self._tell, found))
+            if to.place != places.STANDARD and Path(to.place).suffix.lower() != ".jsonl":
+                raise InputError(f"{to}: transcripts are written as JSON Lines. Use .jsonl.")
+            count = write_lines(to.place, map(self._tell, found))
         else:
             with self._database.reading() as tx:
-                check_capacity(path, 0 if status else batches.get(tx, self.id).total)
+                to.check_capacity(0 if status else batches.get(tx, self.id).total)
                 columns, rated = batches.input_columns(tx, self.id), ratings.any_in(tx, self.id)
-            fields = self.definition.fields
-            count = write_results(path, found, columns=columns, fields=fields, rated=rated)
-        self._database.write(batches.note_export, Path(path))
+                types = batches.column_types(tx, self.id)
+            fields = [*filter(None, self._answer_columns(to.flatten))] or None
+            count = write_results(
+                to.place, found, columns=columns, fields=fields, rated=rated, types=types
+            )
+        self._database.write(exports.note, to.location)
         return count
+
+    def _answer_columns(self, flatten: bool) -> dict[FieldPath, type]:
+        root = self.definition.members[""]
+        return answer_columns(root.stored_output or root.output, root.fields, flatten)
 
     def export_files(self, folder: str | os.PathLike[str], status: Status | None = None) -> int:
         """Write each row's files under ROW/ in a new or empty folder, and return how many."""

@@ -6,7 +6,7 @@ from turnmill.agents.member import AnyAgent as AnyAgent
 from turnmill.agents.prompts import as_text as as_text
 from turnmill.ledger.batches import MAX_ROWS as MAX_ROWS
 from turnmill.ledger.retries import Retried as Retried
+from turnmill.rows import Destination as Destination
 from turnmill.rows import Result as Result
 from turnmill.rows import Status as Status
-from turnmill.rows import check_capacity as check_capacity
-from turnmill.rows import check_destination as check_destination
+from turnmill.rows import pin as pin

@@ -41,6 +41,7 @@ class SubmitOptions(TypedDict, total=False):
     economy: Send model calls through Message Batches, at half price and in up to a day a turn.
     encoding: The input's character encoding, if it is not detected.
     sheet: The sheet of a workbook.
+    query: The SQL that gives the rows, when the input is a database URL.
     """
 
     name: str | None
@@ -54,6 +55,7 @@ class SubmitOptions(TypedDict, total=False):
     economy: bool
     encoding: str | None
     sheet: str | None
+    query: str | None
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,11 @@ def record(
     if options.get("economy"):
         economy.check(definition)
     reader = read_rows(
-        source, agent.columns, encoding=options.get("encoding"), sheet=options.get("sheet")
+        source,
+        agent.columns,
+        encoding=options.get("encoding"),
+        sheet=options.get("sheet"),
+        query=options.get("query"),
     )
     rows: Iterator[Row] = islice(reader, options.get("limit"))
     first = next(rows)

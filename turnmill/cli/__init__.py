@@ -9,6 +9,7 @@ import typer
 
 from turnmill.cli import (
     approvals,
+    ask,
     control,
     demo,
     estimate,
@@ -33,6 +34,7 @@ app = typer.Typer(
 for module in (
     demo,
     run,
+    ask,
     estimate,
     worker,
     status,

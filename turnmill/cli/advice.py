@@ -8,6 +8,7 @@ from typing import Any
 from turnmill.api.batch import Batch
 from turnmill.api.status import BatchStatus
 from turnmill.cli.terminal import say
+from turnmill.redaction import redact
 
 _THE_RUN_COMMAND = "the same `turnmill run` command that started it"
 
@@ -25,7 +26,7 @@ def repeated(arguments: Sequence[str], budget: int | None = None) -> str:
             if "=" not in argument:
                 next(rest, None)
         elif argument != "--new":
-            kept.append(argument)
+            kept.append(redact(argument) if "://" in argument else argument)
     return shlex.join(["turnmill", *kept, *(["--budget", str(budget)] if budget else [])])
 
 

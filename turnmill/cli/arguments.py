@@ -1,6 +1,5 @@
 """The arguments and options that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,7 +16,9 @@ def _batch_names(incomplete: str) -> list[str]:
 
 
 Agent = Annotated[str, Argument(help="support.py, support.py:agent or package.module:agent.")]
-Input = Annotated[Path, Argument(help="The file of rows, or - for standard input.", readable=False)]
+Input = Annotated[
+    str, Argument(help="A file of rows, a folder, a glob, a URL, or - for standard input.")
+]
 Batch = Annotated[str, Argument(help="The batch's name.", autocompletion=_batch_names)]
 NewestBatch = Annotated[
     str | None,
@@ -26,8 +27,10 @@ NewestBatch = Annotated[
 InBatch = Annotated[
     str | None, Option("--batch", help="The batch's name.", autocompletion=_batch_names)
 ]
-Out = Annotated[
-    Path, Option("--out", "-o", help="Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet.")
+OUT_HELP = "Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet, here or at a URL, or - to print."
+Out = Annotated[str, Option("--out", "-o", metavar="OUT", help=OUT_HELP)]
+Flatten = Annotated[
+    bool, Option("--flatten", help="Give each field of a nested answer a column of its own.")
 ]
 Budget = Annotated[
     float | None, Option(metavar="USD", help="A ceiling on what the provider can bill.")
@@ -46,6 +49,9 @@ Economy = Annotated[
 ]
 Encoding = Annotated[str | None, Option(help="The input's encoding. [default: detected]")]
 Sheet = Annotated[str | None, Option(help="The sheet of a workbook.")]
+Query = Annotated[
+    str | None, Option(metavar="SQL", help="The rows to take, when INPUT is a database URL.")
+]
 Concurrency = Annotated[int, Option(metavar="N", min=1, help="Steps in flight per process.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Answer yes to every question.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

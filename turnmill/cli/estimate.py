@@ -33,6 +33,7 @@ def estimate(
     concurrency: a.Concurrency = 500,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
+    query: a.Query = None,
     yes: a.Yes = False,
     json: a.Json = False,
 ) -> None:

@@ -5,12 +5,12 @@ import shlex
 import sys
 import time
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
 
 from turnmill.api.batch import Batch
+from turnmill.api.reexports import Destination
 from turnmill.api.status import BatchStatus
 from turnmill.cli import live, views
 from turnmill.cli.advice import next_command, repeated, say_next
@@ -21,7 +21,7 @@ from turnmill.errors import InputError
 INTERRUPTED = 130
 
 
-def follow(batch: Batch[Any], out: Path | None = None, as_json: bool = False) -> NoReturn:
+def follow(batch: Batch[Any], out: Destination | None = None, as_json: bool = False) -> NoReturn:
     status = see_through(batch, out, as_json)
     run = sys.argv[1:] if batch.works_here else None
     if run and status.held_calls:
@@ -30,7 +30,7 @@ def follow(batch: Batch[Any], out: Path | None = None, as_json: bool = False) ->
     raise typer.Exit(status.exit_status)
 
 
-def see_through(batch: Batch[Any], out: Path | None, as_json: bool) -> BatchStatus:
+def see_through(batch: Batch[Any], out: Destination | None, as_json: bool) -> BatchStatus:
     """Show progress until the batch is settled, then its summary, and write its results."""
     began = time.monotonic()
     status = watch(batch)

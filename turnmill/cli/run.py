@@ -2,18 +2,19 @@
 
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import typer
 
 from turnmill.cli import arguments as a
+from turnmill.errors import InputError
 
 if TYPE_CHECKING:
     from turnmill.api.batch import Batch
     from turnmill.api.deployment import Deployment
     from turnmill.api.entry import RunOptions
+    from turnmill.api.reexports import AnyAgent, Destination
 
 commands = typer.Typer()
 
@@ -36,14 +37,16 @@ def run(
     concurrency: a.Concurrency = 500,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
+    query: a.Query = None,
+    flatten: a.Flatten = False,
     yes: a.Yes = False,
     json: a.Json = False,
 ) -> None:
     """Run an agent over a file and write the results. The same command again resumes."""
     from turnmill.cli.progress import follow
 
-    options = options_in(context)
-    follow(enter(agent, input, options, out), out, json)
+    to = destination(out, json, flatten)
+    follow(enter(agent, input, options_in(context), to), to, json)
 
 
 @commands.command()
@@ -62,6 +65,7 @@ def submit(
     economy: a.Economy = False,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
+    query: a.Query = None,
     yes: a.Yes = False,
 ) -> None:
     """Record a batch for workers, and print its name."""
@@ -77,29 +81,46 @@ def options_in(context: typer.Context) -> "RunOptions":
     return cast(RunOptions, given)
 
 
+def destination(out: str, json: bool, flatten: bool = False) -> "Destination":
+    from turnmill.api.reexports import Destination
+
+    if json and out == "-":
+        raise InputError("-o - and --json would both print to standard output. Drop one.")
+    return Destination.of(out, flatten=flatten)
+
+
 def enter(
-    reference: str, input: Path, options: "RunOptions", out: Path | None, *, rehearsal: bool = False
+    agent: "str | AnyAgent[Any]",
+    input: str,
+    options: "RunOptions",
+    out: "Destination | None",
+    *,
+    rehearsal: bool = False,
 ) -> "Batch[Any]":
+    """An `agent` that no file defines is known to no worker, so this process does its work."""
     from turnmill.api import entry
     from turnmill.api.deployment import Deployment
-    from turnmill.api.reexports import check_capacity, load_agent
+    from turnmill.api.reexports import load_agent, pin
     from turnmill.cli.terminal import ask, say
 
-    deployment, yes = Deployment.from_environment(), options.get("yes", False)
-    # Only the batch's name may reach standard output, whatever the agent's file prints.
-    with redirect_stdout(sys.stderr):
-        agent = load_agent(reference)
+    deployment, input, yes = Deployment.from_environment(), pin(input), options.get("yes", False)
+    if isinstance(agent, str):
+        # Only the batch's name may reach standard output, whatever the agent's file prints.
+        with redirect_stdout(sys.stderr):
+            agent = load_agent(agent)
+    else:
+        deployment = Deployment(deployment.database_url)
     if out:
         check_out(deployment, out, input, yes)
     batch, made = entry.enter(
         deployment,
         agent,
-        str(input),
+        input,
         options,
         lambda question: ask(question.text, yes=yes, risky=question.risky),
         to_work_here=rehearsal or out is not None,
         rehearsal=rehearsal,
-        check_size=partial(check_capacity, out) if out else lambda rows: None,
+        check_size=out.check_capacity if out else lambda rows: None,
     )
     for note in made.notes:
         say(note)
@@ -109,10 +130,11 @@ def enter(
     return batch
 
 
-def check_out(deployment: "Deployment", out: Path, input: Path | None, yes: bool) -> None:
-    from turnmill.api.reexports import check_destination
+def check_out(
+    deployment: "Deployment", out: "Destination", input: str | Path | None, yes: bool
+) -> None:
     from turnmill.cli.terminal import ask
 
-    check_destination(out, input)
-    if out.exists() and out.stat().st_size and not deployment.has_written(out):
+    out.check(input)
+    if out.is_taken() and not deployment.has_written(out.location):
         ask(f"{out} exists, and was not written from this ledger. It would be replaced.", yes=yes)

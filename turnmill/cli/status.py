@@ -81,10 +81,8 @@ def show(
 @commands.command()
 def export(
     batch: a.NewestBatch = None,
-    out: Annotated[
-        Path | None,
-        Option("--out", "-o", help="Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
-    ] = None,
+    out: Annotated[str | None, Option("--out", "-o", metavar="OUT", help=a.OUT_HELP)] = None,
+    flatten: a.Flatten = False,
     status: Annotated[
         Literal["pending", "running", "waiting", "succeeded", "failed", "cancelled"] | None,
         Option(help="Only rows with this status."),
@@ -101,20 +99,21 @@ def export(
 ) -> None:
     """Write a batch's results or its rows' files, at any time."""
     from turnmill.api.entry import find
-    from turnmill.cli.run import check_out
+    from turnmill.cli.run import check_out, destination
     from turnmill.cli.terminal import counted, report_json, say
 
     if not out and (transcripts or not files):
         raise InputError("Say where to write: -o OUT for results, or --files DIR for rows' files.")
     found, written = find(batch), {}
-    if out:
-        check_out(found.deployment, out, found.source, yes)
+    to = destination(out, json, flatten) if out else None
+    if to:
+        check_out(found.deployment, to, found.source, yes)
     if files:
         written["files"] = found.export_files(files, status)
         say(f"Wrote {counted(written['files'], 'file')} to {files}.")
-    if out:
-        written["rows"] = found.export(out, status, transcripts)
-        say(f"Wrote {counted(written['rows'], 'row')} to {out}.")
+    if to:
+        written["rows"] = found.export(to, status, transcripts)
+        say(f"Wrote {counted(written['rows'], 'row')} to {to}.")
     now = found.status()
     if unfinished := now.total - now.ended_rows:
         say(f"The batch has {counted(unfinished, 'row')} still to do.")

@@ -1,12 +1,16 @@
 """Files as text, and text as chunks."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from semantic_text_splitter import TextSplitter
 
 from turnmill import codec
+from turnmill.charsets import detect_encoding
 from turnmill.errors import InputError
+
+log = logging.getLogger(__name__)
 
 # A vector is an average, and a long chunk would drown the one fact that a query asks for.
 CHUNK_CHARACTERS = 600
@@ -44,11 +48,17 @@ def read_document(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Split it.")
-        return _read_pdf(path) if path.suffix.lower() == ".pdf" else path.read_text("utf-8-sig")
+        if path.suffix.lower() == ".pdf":
+            return _read_pdf(path)
+        with path.open("rb") as file:
+            encoding = detect_encoding(file)
+        if not encoding.startswith(("ascii", "utf")):
+            log.warning("%s is not UTF-8 and was read as %s.", path, encoding)
+        return path.read_text(encoding)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text or a PDF. Convert it to one.") from None
+        raise InputError(f"{path} is not text or a PDF. Convert it to one.") from None
 
 
 def _read_pdf(path: Path) -> str:

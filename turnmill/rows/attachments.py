@@ -99,12 +99,17 @@ def _load(root: Path, name: str, room: int) -> Media:
             f"{subject} takes the row past its limit of {MAX_BYTES // 10**6} MB of attachments. "
             "Shrink the files or split the row."
         )
-    for kind, signature in _SIGNATURES.items():
-        if signature.match(data):
-            if kind == "application/pdf":
-                _check_pdf(data, subject)
-            return Media(kind, data)
-    raise UnusableFile(f"{subject} is not a PNG, JPEG, GIF, WebP or PDF file. Convert it to one.")
+    if (kind := media_type(data)) is None:
+        raise UnusableFile(
+            f"{subject} is not a PNG, JPEG, GIF, WebP or PDF file. Convert it to one."
+        )
+    if kind == "application/pdf":
+        _check_pdf(data, subject)
+    return Media(kind, data)
+
+
+def media_type(start: bytes) -> str | None:
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(start)), None)
 
 
 def _check_pdf(data: bytes, subject: str) -> None:

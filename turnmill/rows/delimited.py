@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple, TextIO
 
 from turnmill.errors import InputError
+from turnmill.rows.apostrophes import is_export, unescape
 from turnmill.rows.grid import HEAD_ROWS, is_blank, likely_header, name_cells, named_header
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source, rewind
@@ -45,7 +46,12 @@ class Layout(NamedTuple):
 def read_delimited(source: Source, text: TextIO) -> Iterator[Row]:
     heads = split_head(source, text)
     layout = named_layout(heads, source.wanted) or _likely_layout(heads)
-    return name_cells(source, _records(source, text, layout), layout.header)
+    records = _records(source, text, layout)
+    if is_export(layout.titles):
+        records = ((place, list(map(unescape, cells))) for place, cells in records)
+    else:
+        source.types.origin = "delimited"
+    return name_cells(source, records, layout.header)
 
 
 def split_head(source: Source, text: TextIO) -> dict[str, list[list[str]]]:

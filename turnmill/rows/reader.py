@@ -1,5 +1,6 @@
 """One stream of rows, whatever they come from."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -11,13 +12,16 @@ from typing import Any, BinaryIO, TextIO
 
 from msgspec.structs import replace
 
+from turnmill import codec
 from turnmill.errors import InputError
+from turnmill.rows import documents, objects, places
 from turnmill.rows.cell_types import ColumnTypes
 from turnmill.rows.columns import find_column, fold, require_columns, tidy
+from turnmill.rows.confinement import read_confined
 from turnmill.rows.delimited import named_layout, read_delimited, split_head
 from turnmill.rows.frames import read_objects
 from turnmill.rows.json_rows import read_json
-from turnmill.rows.parquet import read_parquet
+from turnmill.rows.parquet import require_pyarrow
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source, rewind
 from turnmill.rows.values import MAX_COLUMNS, too_wide
@@ -102,42 +106,69 @@ def read_rows(
     *,
     encoding: str | None = None,
     sheet: str | None = None,
+    query: str | None = None,
 ) -> Rows:
-    """Rows from a path, "-" for standard input, a frame, or an iterable of dicts or strings.
+    """Rows from a file, a folder, a glob, an object store, a database's `query`, "-" for standard
+    input, a frame, or an iterable of dicts or strings.
 
     `columns` are those that the prompt names. They must exist, and they show where the header is.
     """
-    if not isinstance(source, str | os.PathLike):
-        objects = Source("the input", columns)
-        return Rows("rows", objects, read_objects(objects, source))
-    if os.fspath(source) == "-":
+    place = places.pin(source) if isinstance(source, str | os.PathLike) else None
+    if place and places.is_database(place):
+        return _from_database(place, query, columns)
+    if query is not None:
+        raise InputError("A query needs a database URL as the input, such as sqlite:///shop.db.")
+    if place is None:
+        given = Source("the input", columns)
+        return Rows("rows", given, read_objects(given, source))
+    if place == places.STANDARD:
         piped = Source("standard input", columns, encoding, sheet)
-        return Rows("stdin", piped, _read_file(piped, None))
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises on "~$book.xlsx".
-    if os.path.isdir(path):  # noqa: PTH112  Path's own raises on a name that is too long.
-        raise InputError(f"{path} is a folder. Name a file of rows.")
-    if not os.path.exists(path):  # noqa: PTH110
-        raise InputError(f"{str(path)[:200]}: no such file. Check the name and the current folder.")
+        return Rows("stdin", piped, _read_file(piped, place))
+    path, location = Path(place), place
+    if places.is_path(place):
+        if documents.is_collection(place):
+            many = Source(path.name, columns, encoding)
+            name = documents.split_pattern(place)[0].resolve().name
+            return Rows(name, many, documents.read_documents(many, place), place, [documents.KEY])
+        if not os.path.exists(path):  # noqa: PTH110  Path's own raises on a name that is too long.
+            raise InputError(f"{place[:200]}: no such file. Check the name and the current folder.")
+        location = os.path.realpath(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(
-            f"{path}: rows cannot be read from a {path.suffix} file. "
+            f"{path.name}: rows cannot be read from a {path.suffix} file. "
             "Use .csv, .tsv, .jsonl, .json, .xlsx, .parquet or .txt."
         )
     saved = Source(path.name, columns, encoding, sheet)
-    # Links are followed for the location, but the format goes by the name that was given.
-    return Rows(path.stem, saved, _read_file(saved, path.absolute()), os.path.realpath(path))
+    return Rows(path.stem, saved, _read_file(saved, place), location)
 
 
-def _read_file(source: Source, path: Path | None) -> Iterator[Row]:
+def _from_database(url: str, query: str | None, columns: Sequence[str]) -> Rows:
+    from turnmill.rows.queries import read_query
+
+    location = places.without_secrets(url)
+    if not query or not query.strip():
+        raise InputError(f"{location} is a database. Choose its rows with --query 'SELECT …'.")
+    # Each query on a database is an input of its own.
+    digest = hashlib.sha256(codec.dumps([location.rpartition("@")[2], query.split()])).hexdigest()
+    source = Source("the query", columns)
+    return Rows(f"query-{digest[:8]}", source, read_query(source, url, query), location)
+
+
+def _read_file(source: Source, place: str) -> Iterator[Row]:
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
-            if not (path and file.seekable()):
+            if places.is_object(place):
+                objects.download(place, file := stack.enter_context(tempfile.TemporaryFile()))
+                yield from _read_bytes(source, file, Path(place).suffix.lower())
+                return
+            path = Path(place) if places.is_path(place) else None
+            opened: BinaryIO = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
+            if not (path and opened.seekable()):
                 # Finding the encoding and the header takes more than one pass.
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
-            yield from _read_bytes(source, file, path.suffix.lower() if path else "")
+                pipe, opened = opened, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, opened)
+                opened.seek(0)
+            yield from _read_bytes(source, opened, Path(place).suffix.lower())
     except OSError as error:
         raise InputError(f"{source.label} cannot be read: {error.strerror or error}.") from None
 
@@ -146,13 +177,14 @@ def _read_bytes(source: Source, file: BinaryIO, suffix: str) -> Iterator[Row]:
     start = file.read(5)
     file.seek(0)
     if suffix in _WORKBOOKS or start.startswith(_WORKBOOK_SIGNATURES):
-        from turnmill.rows.workbook import read_workbook
-
-        yield from read_workbook(source, file)
+        advice = "Delete any stray cell far from the table, or save the sheet as CSV."
+        yield from read_confined("turnmill.rows.workbook:read_workbook", source, file, advice)
     elif source.sheet is not None:
         raise InputError(f"{source.label} is not a workbook, so it has no sheets. Drop --sheet.")
     elif suffix in _PARQUET or start == b"PAR1\x15":
-        yield from read_parquet(source, file)
+        require_pyarrow(source.label)
+        advice = "Leave out its largest values, or save it with smaller pages."
+        yield from read_confined("turnmill.rows.parquet:read_parquet", source, file, advice)
     else:
         with source.decode(file) as text:
             yield from _read_text(source, text, suffix)

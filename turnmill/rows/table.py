@@ -1,16 +1,21 @@
 """Results laid out as a table: the input's columns, the output's, then turnmill's own."""
 
-import csv
-import io
-import re
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from turnmill import codec
+from turnmill.rows.cell_types import ColumnTypes, restore
 from turnmill.rows.columns import distinct
 from turnmill.rows.records import Result
 
-_OWN_COLUMNS: dict[str, type] = {
+# The keys that lead to a value in a typed answer.
+FieldPath = tuple[str, ...]
+
+OWN_COLUMNS: dict[str, type] = {
     "_status": str,
     "_error": str,
     "_error_kind": str,
@@ -24,9 +29,7 @@ _OWN_COLUMNS: dict[str, type] = {
     "_version": str,
     "_model": str,
 }
-_FORMULA = re.compile(r"[\s\x00]*[-+=@\uff0b\uff0d\uff1d\uff20]")
-# A signed number, an amount, a phone number in groups or a lone dash has nothing to evaluate.
-_HARMLESS = re.compile(r"\s*[-+](?:[$€£]?[\d.,][\d.,() ]*(?:[eE][-+]?\d+)?[%$€£]?)?")
+_COUNTS = attrgetter(*(name[1:] for name in list(OWN_COLUMNS)[3:]))
 
 
 class Table(NamedTuple):
@@ -37,66 +40,80 @@ class Table(NamedTuple):
     rows: Iterator[list[Any]]
 
 
+class Formatted(NamedTuple):
+    value: Any
+    number_format: str
+
+
 def tabulate(
     results: Iterable[Result[Any]],
     columns: Sequence[str],
-    fields: Sequence[str] | None,
+    fields: Sequence[str | FieldPath] | None,
     rated: bool,
+    types: ColumnTypes | None = None,
+    formatted: bool = False,
 ) -> Table:
-    outputs = ["output"] if fields is None else list(fields)
+    """With `types`, input cells are as they went in and, if `formatted`, keep their formats."""
+    paths = [(field,) if isinstance(field, str) else field for field in fields or ()]
+    outputs = ["output"] if fields is None else [".".join(path) for path in paths]
     extras = ["_output"] * (fields is not None) + ["_ratings"] * rated
-    known = set(outputs)
+    known: dict[FieldPath, set[str]] = {}
+    for path in paths:
+        for depth, key in enumerate(path):
+            known.setdefault(path[:depth], set()).add(key)
+    types = types or ColumnTypes()
+    typed = [(index, name) for index, name in enumerate(columns) if name in types.changes]
 
     def cells(result: Result[Any]) -> list[Any]:
         output, error = result.output, result.error
         row = [*map(result.input.get, columns)]
-        if fields is None:
-            row.append(output)
-        else:
-            row += map((output if isinstance(output, dict) else {}).get, fields)
-        row += (
-            result.status,
-            error and error.message,
-            error and error.kind,
-            result.cost_usd,
-            result.model_calls,
-            result.tool_calls,
-            result.tool_errors,
-            result.input_tokens,
-            result.output_tokens,
-            result.row,
-            result.version,
-            result.model,
-        )
+        if types.origin == "sheet":
+            row = [None if cell == "" else cell for cell in row]
+        for index, name in typed:
+            kind, number_format = types.at(name, result.row)
+            value = restore(row[index], kind)
+            row[index] = Formatted(value, number_format) if formatted and number_format else value
+        row += [output] if fields is None else [_follow(output, path) for path in paths]
+        row += (result.status, error and error.message, error and error.kind, *_COUNTS(result))
         if fields is not None:
-            row.append(None if isinstance(output, dict) and output.keys() <= known else output)
+            row.append(None if _fits(output, known) else output)
         if rated:
             row.append(result.ratings)
         return row
 
-    header = [*columns, *distinct([*outputs, *_OWN_COLUMNS, *extras], beside=columns)]
+    header = [*columns, *distinct([*outputs, *OWN_COLUMNS, *extras], beside=columns)]
     kinds: list[type | None] = [None] * (len(columns) + len(outputs))
-    return Table(
-        header, [*kinds, *_OWN_COLUMNS.values(), *[str] * len(extras)], map(cells, results)
-    )
+    return Table(header, [*kinds, *OWN_COLUMNS.values(), *[str] * len(extras)], map(cells, results))
+
+
+def _follow(value: Any, path: FieldPath) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _fits(output: Any, known: dict[FieldPath, set[str]]) -> bool:
+    """Whether the columns hold all of an answer. `known` has the keys of each object in it."""
+    for path, keys in known.items():
+        part = _follow(output, path)
+        if part is not None and not (isinstance(part, dict) and part.keys() <= keys):
+            return False
+    return True
+
+
+def common_type(kinds: set[type]) -> type:
+    """The type that holds values of all these types."""
+    kinds = kinds - {type(None)}
+    if len(kinds) == 1:
+        return kinds.pop()
+    return float if kinds == {int, float} else datetime if kinds == {date, datetime} else str
 
 
 def as_text(cell: object) -> str:
-    return cell if isinstance(cell, str) else codec.dumps(cell).decode()
-
-
-def write_delimited(file: BinaryIO, table: Table, separator: str) -> None:
-    # Without the byte-order mark, Excel reads the file in the system's code page.
-    file.write(b"\xef\xbb\xbf")
-    text = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
-    writer = csv.writer(text, delimiter=separator)
-    writer.writerow(map(_inert, table.header))
-    writer.writerows(map(_inert, cells) for cells in table.rows)
-    text.detach()
-
-
-def _inert(cell: object) -> object:
-    """The cell in a form that a spreadsheet will not evaluate."""
     if isinstance(cell, str):
-        return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
-    return cell if cell is None or type(cell) in (int, float) else as_text(cell)
+        return cell
+    if isinstance(cell, date | time):
+        return cell.isoformat()
+    if isinstance(cell, Decimal | timedelta | float):
+        return str(cell)
+    return b64encode(cell).decode() if isinstance(cell, bytes) else codec.dumps(cell).decode()

@@ -109,7 +109,7 @@ class _Conversion:
             return value.value
         if isinstance(value, date | time):
             return value.isoformat()
-        if isinstance(value, str | PurePath | timedelta):
+        if isinstance(value, str | PurePath | timedelta) or type(value).__module__ == "ipaddress":
             return str(value)
         if isinstance(value, set | frozenset):
             # A set's order differs between processes, and a resumed batch must see the same row.

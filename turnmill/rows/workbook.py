@@ -1,10 +1,16 @@
 """Rows from a spreadsheet: xlsx, and the older and open formats that calamine also reads."""
 
+import mmap
+import shutil
+import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, BinaryIO
+from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 
 from python_calamine import (
     CalamineError,
@@ -18,44 +24,114 @@ from python_calamine import (
 )
 
 from turnmill.errors import InputError
-from turnmill.rows.columns import fold, listing
+from turnmill.rows.cell_types import PLAIN, CellType
+from turnmill.rows.columns import find_column, fold, listing
 from turnmill.rows.grid import HEAD_ROWS, is_blank, likely_header, name_cells, named_header
-from turnmill.rows.records import Row
+from turnmill.rows.records import FormattedValues, Row
+from turnmill.rows.sheet_styles import RowStyles, read_styles
 from turnmill.rows.source import Source
 from turnmill.rows.values import to_row
 
-# A sheet is held in memory, and a small archive can unpack to a thousand times its size.
 MAX_UNPACKED_BYTES = 1_000_000_000
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
+_ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
+_NO_STYLES = RowStyles(-1, {}, [])
+_RECALCULATE = "Open the workbook in a spreadsheet program and save it, so that it is calculated."
 
 
 def read_workbook(source: Source, file: BinaryIO) -> Iterator[Row]:
-    _check_size(source, file)
+    source.types.origin = "sheet"
     try:
-        with CalamineWorkbook.from_filelike(file) as book:
-            sheet = _choose_sheet(source, book)
+        with ExitStack() as stack:
+            archive = None
+            if zipfile.is_zipfile(file):
+                file = _unpack(source, file, stack.enter_context(tempfile.NamedTemporaryFile()))
+                archive = stack.enter_context(zipfile.ZipFile(file))
+            elif _is_encrypted(file):
+                raise PasswordError
+            file.seek(0)
+            with CalamineWorkbook.from_object(file.name if archive else file) as book:
+                sheet = _choose_sheet(source, book)
+            if sheet is not None:
+                styles = read_styles(archive, sheet.name) if archive else iter(())
+                yield from _rows(source, sheet, styles)
     except PasswordError:
         raise InputError(f"{source.label} has a password. Save a copy without it.") from None
-    except CalamineError as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError, ExpatError) as error:
         raise InputError(
             f"{source.label} cannot be read as a workbook ({error}). Save the sheet as CSV."
         ) from None
-    if sheet is None:
-        return
+
+
+def _unpack(source: Source, file: BinaryIO, copy: Any) -> Any:
+    """The same archive without compression.
+
+    Python's zipfile holds each part to its stated size, and forgives the slips in headers that
+    some exporters make and calamine refuses.
+    """
+    with zipfile.ZipFile(file) as archive, zipfile.ZipFile(copy, "w") as unpacked:
+        parts = archive.infolist()
+        if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
+            raise InputError(f"{source.label} unpacks to more than 1 GB. Save the sheet as CSV.")
+        if any(part.flag_bits & 1 for part in parts):
+            raise PasswordError
+        for part in parts:
+            with archive.open(part) as packed, unpacked.open(part.filename, "w") as plain:
+                shutil.copyfileobj(packed, plain)
+    copy.flush()
+    return copy
+
+
+def _is_encrypted(file: BinaryIO) -> bool:
+    """With a password, an xlsx file is a stream inside a compound file, as xls files are."""
+    file.seek(0)
+    if file.read(4) != _COMPOUND_FILE:
+        return False
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_ENCRYPTED) >= 0
+
+
+def _rows(source: Source, sheet: CalamineSheet, styles: Iterator[RowStyles]) -> Iterator[Row]:
     head = _head(sheet)
     header = named_header(head, source.wanted) if source.wanted else None
-    placed = (
-        (f"{source.label}, sheet {sheet.name!r}, row {number}", cells)
-        for number, cells in enumerate(_cells(sheet), 1)
-    )
-    for row in name_cells(source, placed, likely_header(head) if header is None else header):
-        yield to_row(row.data, row.place)
+    margin = sheet.start[1] if sheet.start else 0
+    current, noted = _NO_STYLES, False
+
+    def placed() -> Iterator[tuple[str, list[Any]]]:
+        nonlocal current, noted
+        ahead = next(styles, None)
+        for index, cells in enumerate(_cells(sheet)):
+            while ahead and ahead.row < index:
+                ahead = next(styles, None)
+            current = ahead if ahead and ahead.row == index else _NO_STYLES
+            place = f"{source.label}, sheet {sheet.name!r}, row {index + 1}"
+            if current.uncalculated and not noted:
+                noted = True
+                source.notes.append(f"{place} has a formula with no saved value. {_RECALCULATE}")
+            yield place, cells
+
+    # Rows are named one at a time, so `current` is that of the row in hand.
+    for named in name_cells(source, placed(), likely_header(head) if header is None else header):
+        row = to_row(named.data, named.place)
+        yield row if current is _NO_STYLES else _styled(source, row, current, margin)
 
 
-def _check_size(source: Source, file: BinaryIO) -> None:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{source.label} unpacks to more than 1 GB. Save the sheet as CSV.")
-    file.seek(0)
+def _styled(source: Source, row: Row, styles: RowStyles, margin: int) -> Row:
+    def name(column: int) -> str:
+        return source.header[column - margin] if 0 <= column - margin < len(source.header) else ""
+
+    formats = {name(column): code for column, code in styles.formats.items()}
+    formats = {key: code for key, code in formats.items() if row.data.get(key, "") != ""}
+    types = row.types or {}
+    types |= {key: CellType(types.get(key, PLAIN).kind, code) for key, code in formats.items()}
+    problem = None
+    if unknown := [*filter(None, map(name, styles.uncalculated))]:
+        wanted = {find_column(row.data, field) for field in source.wanted}
+        # Without fields, the prompt is a function, which may read any column.
+        if needed := [key for key in unknown if key in wanted or not wanted]:
+            problem = f"The formula in {listing(needed)} has no saved value. {_RECALCULATE}"
+    data = FormattedValues(row.data, formats) if formats else row.data
+    return Row(data, row.place, types, problem=problem)
 
 
 def _choose_sheet(source: Source, book: CalamineWorkbook) -> CalamineSheet | None:

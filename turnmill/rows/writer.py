@@ -1,11 +1,15 @@
 """Results to a file, in the format that its extension names, all or nothing."""
 
+import csv
+import io
 import os
 import secrets
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,22 +17,34 @@ from msgspec.structs import replace
 
 from turnmill import codec
 from turnmill.errors import InputError
-from turnmill.rows.parquet import require_pyarrow, write_parquet
+from turnmill.rows import documents, objects, places
+from turnmill.rows.apostrophes import escape, escape_own
+from turnmill.rows.cell_types import ColumnTypes
+from turnmill.rows.parquet import require_pyarrow
 from turnmill.rows.records import Result
-from turnmill.rows.table import tabulate, write_delimited
-from turnmill.rows.xlsx import MAX_ROWS, too_many_rows, write_xlsx
+from turnmill.rows.table import FieldPath, Table, as_text, tabulate
+from turnmill.rows.workbook_writer import MAX_ROWS, too_many_rows, write_workbook
 
 StrPath = str | os.PathLike[str]
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 
 
-def check_destination(path: StrPath, source: Path | None = None) -> None:
+def check_destination(path: StrPath, source: StrPath | None = None) -> None:
     """Refuse now what would otherwise fail, or destroy the input, when the work is done."""
+    place, origin = os.fspath(path), os.fspath(source or places.STANDARD)
+    if not places.is_path(place):
+        _format(path)
+        if place == origin != places.STANDARD:
+            raise InputError(f"{path} is the input. Choose another name for the results.")
+        return
     with _explained(path):
         target = _target(path)
         _format(path)
-        if source is not None and target.exists() and _is_same(target, _resolve(source)):
-            raise InputError(f"{path} is the input. Choose another name for the results.")
+        if places.is_path(origin):
+            if target.exists() and _is_same(target, _resolve(origin)):
+                raise InputError(f"{path} is the input. Choose another name for the results.")
+            if documents.is_collection(origin) and documents.would_include(origin, target):
+                raise InputError(f"{path} would become a row of the input. Write it elsewhere.")
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
@@ -43,8 +59,9 @@ def write_results(
     results: Iterable[Result[Any]],
     *,
     columns: Sequence[str],
-    fields: Sequence[str] | None,
+    fields: Sequence[str | FieldPath] | None,
     rated: bool = False,
+    types: ColumnTypes | None = None,
 ) -> int:
     """Write results and return how many. `columns` are the input's, `fields` the output's."""
     count = 0
@@ -59,23 +76,27 @@ def write_results(
     suffix = _format(path)
     if suffix in (".jsonl", ".ndjson"):
         return write_lines(path, records())
-    with _replacing(path) as file:
-        table = tabulate(records(), columns, fields, rated)
+    types = types or ColumnTypes()
+    table = partial(tabulate, records(), columns, fields, rated)
+    with _writing(path) as file:
         if suffix == ".json":
             _write_array(file, records())
         elif suffix == ".xlsx":
-            write_xlsx(file, table)
+            write_workbook(file, table(types, formatted=True))
         elif suffix == ".parquet":
-            write_parquet(file, table)
+            from turnmill.rows.parquet_writer import write_parquet
+
+            write_parquet(file, table(None if types.arrow else types), types.arrow)
         else:
-            write_delimited(file, table, "\t" if suffix == ".tsv" else ",")
+            own = len(columns) if types.origin == "delimited" else 0
+            _write_delimited(file, table(), "\t" if suffix == ".tsv" else ",", own)
     return count
 
 
 def write_lines(path: StrPath, records: Iterable[object]) -> int:
     """Write JSON Lines and return how many."""
     count = 0
-    with _replacing(path) as file:
+    with _writing(path) as file:
         for record in records:
             file.write(codec.dumps(record) + b"\n")
             count += 1
@@ -89,8 +110,26 @@ def _write_array(file: BinaryIO, records: Iterable[object]) -> None:
     file.write(b"\n]\n")
 
 
+def _write_delimited(file: BinaryIO, table: Table, separator: str, own: int) -> None:
+    """The first `own` columns came from such a file."""
+    guards = [escape_own] * own + [escape] * (len(table.header) - own)
+
+    def inert(cell: object, guard: Callable[[str], str]) -> object:
+        if isinstance(cell, str):
+            return guard(cell)
+        return cell if cell is None or type(cell) in (int, float) else as_text(cell)
+
+    # Without the byte-order mark, Excel reads the file in the system's code page.
+    file.write(b"\xef\xbb\xbf")
+    text = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
+    writer = csv.writer(text, delimiter=separator)
+    writer.writerow(map(escape, table.header))
+    writer.writerows(map(inert, cells, guards) for cells in table.rows)
+    text.detach()
+
+
 def _format(path: StrPath) -> str:
-    suffix = Path(path).suffix.lower()
+    suffix = ".jsonl" if path == places.STANDARD else Path(path).suffix.lower()
     if suffix not in _SUFFIXES:
         raise InputError(
             f"{path}: the extension chooses the format of the results. "
@@ -130,6 +169,22 @@ def _explained(path: StrPath) -> Iterator[None]:
         raise InputError(
             f"{path} cannot be written: {error.strerror or error}. Choose another place."
         ) from error
+
+
+@contextmanager
+def _writing(path: StrPath) -> Iterator[BinaryIO]:
+    if path == places.STANDARD:
+        # A reader such as `head` may have had enough.
+        with suppress(BrokenPipeError):
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+    elif places.is_object(url := os.fspath(path)):
+        with _explained(path), tempfile.TemporaryFile() as file:
+            yield file
+            objects.upload(url, file)
+    else:
+        with _replacing(path) as draft:
+            yield draft
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from turnmill import codec
 from turnmill.agents.prompts import BadRow, Prompt
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
+from turnmill.rows.columns import spellings
 
 
 class Template:
@@ -18,7 +19,7 @@ class Template:
         except TypeError as error:
             raise DefinitionError(f"The arguments of {owner} must be JSON data: {error}.") from None
         self._prompts = {text: Prompt(text, owner) for text in _texts(self.data)}
-        fields = (field for prompt in self._prompts.values() for field in prompt.fields)
+        fields = (field for prompt in self._prompts.values() for field in _paths(prompt))
         # The steps and columns that it refers to.
         self.names = list(dict.fromkeys(field.partition(".")[0] for field in fields))
 
@@ -34,9 +35,14 @@ class Template:
         if not isinstance(data, str):
             return data
         prompt = self._prompts[data]
-        values = {field: _follow(field, scope) for field in prompt.fields}
-        whole = len(values) == 1 and data == f"{{{prompt.fields[0]}}}"
-        return values[prompt.fields[0]] if whole else prompt.fill(values)
+        values = {field: _follow(field, scope) for field in _paths(prompt)}
+        whole = len(values) == 1 and data[1:-1] in values
+        return values[data[1:-1]] if whole else prompt.fill(values)
+
+
+def _paths(prompt: Prompt) -> list[str]:
+    """A reference ends where a format begins."""
+    return [spellings(field)[-1] for field in prompt.fields]
 
 
 def _texts(data: Any) -> Iterator[str]:

@@ -10,7 +10,7 @@ from turnmill.agents.output import Output
 from turnmill.agents.prompts import BadRow, Prompt, PromptSource, as_text
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
-from turnmill.rows import find_column
+from turnmill.rows import FormattedValues, find_column
 
 MAX_DEPTH = 8
 MAX_WIDTH = 100
@@ -117,10 +117,12 @@ def with_members(own: list[str], members: Iterable[Member]) -> list[str]:
 def hand(team: Member, run: Run, name: str, text: str) -> Delegate:
     member = team.members[name]
     try:
-        opening = member.open(run.row | {"prompt": text})
+        opening = member.open(FormattedValues(run.row | {"prompt": text}, run.opening.formats))
     except BadRow as error:
         return Delegate(name, Opening("", problem=str(error)))
-    if member.attachments:
+    opening.formats = run.opening.formats
+    # Where no member names a folder, the file is the row itself, and is for all of them.
+    if member.attachments or not team.attachments:
         opening.attachments = run.opening.attachments
     return Delegate(name, opening)
 

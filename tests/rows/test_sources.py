@@ -1,0 +1,216 @@
+"""Rows from a query, a folder and an object store, and results to a store and standard output."""
+
+import json
+import os
+import sqlite3
+import zipfile
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+
+import boto3
+import psycopg
+import pyarrow.parquet as pq
+import pytest
+from moto.server import ThreadedMotoServer
+
+import turnmill
+from turnmill import Agent, Pipeline, tool
+from turnmill.errors import InputError
+from turnmill.rows import read_rows
+from turnmill.rows.places import without_secrets
+from turnmill.simulator import call
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
+
+
+@pytest.fixture
+def shout(stage):
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('shout')")
+    return stage.simulate(lambda conversation: conversation.prompt.upper())
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def shop(request, stage):
+    """The URL of a database with a table of tickets."""
+    url = "sqlite:///shop.db"
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres_url")
+    with sqlite3.connect("shop.db") if "sqlite" in url else psycopg.connect(url) as connection:
+        connection.execute("CREATE TABLE tickets (id integer, prompt text)")
+        connection.execute("INSERT INTO tickets VALUES (1, '5% off: now'), (2, 'late')")
+    return url
+
+
+def test_a_query_gives_the_rows(stage, shop, shout):
+    query = "SELECT id, prompt FROM tickets WHERE prompt LIKE '%: now' OR id = 2 ORDER BY id;"
+    for _ in range(2):
+        stage.cli("run", "agent.py", shop, "--query", query, "-o", "out.jsonl")
+    assert [(it["input"]["id"], it["output"]) for it in stage.read()] == [
+        (1, "5% OFF: NOW"),
+        (2, "LATE"),
+    ]
+    assert shout.stats.calls == 2
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "DELETE FROM tickets RETURNING id",
+        "SELECT 1; COMMIT; DELETE FROM tickets",
+        "WITH gone AS (DELETE FROM tickets RETURNING id) SELECT * FROM gone",
+        "SELECT nothing FROM tickets",
+    ],
+)
+def test_a_query_cannot_write(shop, query):
+    with pytest.raises(InputError, match=r"The query on .* failed"):
+        list(read_rows(shop, query=query))
+    assert len(list(read_rows(shop, query="SELECT * FROM tickets"))) == 2
+
+
+def test_a_querys_types_come_back(stage, shout, postgres_url):
+    query = """SELECT 'a' AS prompt, date '2025-03-04' AS day, 1.10 AS price, inet '10.0.0.1' AS ip,
+        '{"a": [1]}'::jsonb AS doc"""
+    turnmill.run(Agent("a"), postgres_url, query=query).export("out.parquet")
+    [row] = pq.read_table("out.parquet", columns=["day", "price", "ip", "doc"]).to_pylist()
+    assert [*row.values()] == [date(2025, 3, 4), Decimal("1.10"), "10.0.0.1", '{"a":[1]}']
+
+
+def test_no_password_is_stored_or_printed(stage, postgres_url):
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('shout')")
+    stage.simulate([turnmill.simulator.Fault.no_credit()])
+    url = postgres_url.replace("postgres@", "postgres:s3cr/et#1@")
+    run = "run", "agent.py", url, "-o", "out.jsonl", "--query"
+    printed = stage.cli(*run, "SELECT 'a' AS prompt", expect=3).err
+    printed += stage.cli(*run, "SELECT nothing", expect=2).err
+    stored = b"".join(it.read_bytes() for it in Path(".turnmill").glob("ledger*") if it.is_file())
+    assert "Next: turnmill run" in printed
+    assert "s3cr" not in printed and b"s3cr" not in stored
+    assert without_secrets("mysql://ann:a@b?c@host/db?password=x") == "mysql://ann@host/db"
+
+
+@pytest.mark.parametrize(
+    ("source", "query", "message"),
+    [
+        ("sqlite:///none.db", "SELECT 1", "no SQLite database"),
+        ("sqlite:///none.db", None, "--query"),
+        ("nosuch://host/db", "SELECT 1", "driver"),
+        ("rows.csv", "SELECT 1", "needs a database URL"),
+    ],
+)
+def test_a_bad_database_input_is_named(stage, source, query, message):
+    with pytest.raises(InputError, match=message):
+        list(read_rows(source, query=query))
+    assert not Path("none.db").exists()
+
+
+@pytest.fixture
+def folder(stage):
+    Path("docs [1]/sub/.git").mkdir(parents=True)
+    files = {
+        "a.md": "Crème brûlée, s'il vous plaît".encode("cp1252"),
+        "sub/b.png": PNG,
+        "sub/c.tif": b"II*\0",
+        "sub/.git/config": b"hidden",
+        "Thumbs.db": b"\0",
+    }
+    for name, content in files.items():
+        Path("docs [1]", name).write_bytes(content)
+    with zipfile.ZipFile("docs [1]/d.docx", "w") as archive:
+        main = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+        paragraphs = "<p><r><t>De</t></r><r><t>ar</t></r></p><p><r><t>Ann</t></r></p>"
+        archive.writestr("word/document.xml", f'<document xmlns="{main}">{paragraphs}</document>')
+    Path("private.txt").write_text("private")
+    Path("docs [1]/link.txt").symlink_to("../private.txt")
+    stage.simulate(lambda asked: f"{asked.prompt} +{len(asked.messages[0].media)}")
+    return "docs [1]"
+
+
+@pytest.mark.parametrize("agent", [Agent("a"), Pipeline("team", stages=[Agent("a")])], ids=repr)
+def test_each_document_in_a_folder_is_a_row(folder, agent):
+    found = {
+        it.input["path"]: it.output or it.error.message
+        for it in turnmill.run(agent, folder).results()
+    }
+    assert "leads out of" in found.pop("link.txt")
+    assert found.pop("sub/c.tif").startswith("sub/c.tif is not text")
+    assert found == {
+        "a.md": "Crème brûlée, s'il vous plaît +0",
+        "d.docx": "Dear\nAnn +0",
+        "sub/b.png": "sub/b.png +1",
+    }
+
+
+def test_a_glob_chooses_files_and_results_cannot_join_them(folder):
+    rows = read_rows(f"{folder}/**/*.png", ["path"])
+    assert ([row.data["path"] for row in rows], rows.key) == (["sub/b.png"], ["path"])
+    turnmill.run(Agent("a"), f"{folder}/*.md").export(f"{folder}/out.csv")
+    with pytest.raises(InputError, match="would become a row"):
+        turnmill.run(Agent("b"), folder).export(f"{folder}/sub/out.csv")
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test-only-key")
+    os.environ.update(AWS_ENDPOINT_URL=s3_server, AWS_EC2_METADATA_DISABLED="true")
+    client = boto3.Session(region_name="us-east-1").client("s3")
+    client.create_bucket(Bucket="data")
+    client.put_object(Bucket="data", Key="in/my rows.csv", Body=b"id;prompt\n1;late\n")
+    return client
+
+
+def test_rows_come_from_an_object_store_and_results_go_to_one(stage, shout, s3):
+    def run(out, source="s3://data/in/my rows.csv", expect=0):
+        return stage.cli("run", "agent.py", source, "-o", out, expect=expect).err
+
+    s3.put_object(Bucket="data", Key="theirs.csv", Body=b"precious")
+    assert "not written from this ledger" in run("s3://data/theirs.csv", expect=2)
+    assert "is the input" in run("s3://data/in/my rows.csv", expect=2)
+    assert "s3://nowhere/out.csv cannot be written" in run("s3://nowhere/out.csv", expect=2)
+    assert "no such bucket or object" in run("out.csv", "s3://data/none.csv", expect=2)
+    assert shout.stats.calls == 0
+    for _ in range(2):
+        assert "Wrote 1 row to s3://data/out/a.jsonl" in run("s3://data/out/a.jsonl")
+    written = s3.get_object(Bucket="data", Key="out/a.jsonl")["Body"].read()
+    assert (json.loads(written)["output"], shout.stats.calls) == ("LATE", 1)
+
+
+def test_an_aws_profile_gives_the_credentials(stage, s3):
+    stage.write("credentials", "[work]\naws_access_key_id = a\naws_secret_access_key = b\n")
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    os.environ.update(AWS_SHARED_CREDENTIALS_FILE="credentials", AWS_PROFILE="work")
+    assert [row.data["prompt"] for row in read_rows("s3://data/in/my rows.csv")] == ["late"]
+
+
+def test_results_can_go_to_standard_output(stage, shout):
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('shout')\nprint('noise')")
+    run = "run", "agent.py", stage.rows(["a", "b"]), "-o", "-"
+    assert [json.loads(it)["output"] for it in stage.cli(*run).out.splitlines()] == ["A", "B"]
+    assert "Drop one" in stage.cli(*run, "--json", expect=2).err
+
+
+def test_paths_mean_what_they_did_at_the_start(stage):
+    @tool(read_only=True)
+    def wander() -> str:
+        "Change folder."
+        os.chdir(stage.folder / "other")
+        return "done"
+
+    Path("other").mkdir()
+    stage.simulate(lambda asked: "done" if asked.turn else call("wander"))
+    turnmill.run(Agent("a", tools=[wander]), ["go"]).export("first.jsonl")
+    stage.write("agent.py", "import os, turnmill\nos.chdir('other')\nagent = turnmill.Agent('b')")
+    stage.simulate(["done"])
+    stage.cli("run", "agent.py", stage.rows(["go"]), "-o", "second.jsonl")
+    assert not list((stage.folder / "other").iterdir())
+    assert {"first.jsonl", "second.jsonl"} <= {it.name for it in stage.folder.iterdir()}

@@ -1,0 +1,63 @@
+"""A run with no agent file."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from turnmill.cli import arguments as a
+from turnmill.cli.run import enter, options_in
+
+commands = typer.Typer()
+
+
+@commands.command()
+def ask(
+    context: typer.Context,
+    input: a.Input,
+    prompt: Annotated[str, Argument(help='The question, with columns in braces: "Sum up {Body}".')],
+    out: a.Out,
+    choices: Annotated[
+        str | None, Option(metavar="A,B", help="The answer must be one of these.")
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME:TYPE",
+            help="A column of the answer: str, int, float, bool, date, list or A,B. Repeatable.",
+        ),
+    ] = None,
+    model: Annotated[str | None, Option(help="Such as anthropic:claude-haiku-4-5.")] = None,
+    system: Annotated[str, Option(help="The system prompt.", show_default=False)] = "",
+    max_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest reply.")] = 8192,
+    budget: a.Budget = None,
+    name: a.Name = None,
+    new: a.New = False,
+    limit: a.Limit = None,
+    rpm: a.Rpm = None,
+    input_tpm: a.InputTpm = None,
+    output_tpm: a.OutputTpm = None,
+    economy: a.Economy = False,
+    concurrency: a.Concurrency = 500,
+    encoding: a.Encoding = None,
+    sheet: a.Sheet = None,
+    query: a.Query = None,
+    yes: a.Yes = False,
+    json: a.Json = False,
+) -> None:
+    """Ask a model one question about every row. The same command again resumes."""
+    from turnmill.api.questions import agent_for
+    from turnmill.cli.progress import follow
+    from turnmill.cli.run import destination
+
+    agent = agent_for(
+        prompt,
+        input,
+        choices=choices,
+        fields=field or (),
+        model=model,
+        system=system,
+        max_tokens=max_tokens,
+    )
+    to = destination(out, json)
+    follow(enter(agent, input, options_in(context), to), to, json)

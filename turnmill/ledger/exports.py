@@ -1,0 +1,22 @@
+"""The places that this ledger wrote results to, and may write to again without asking."""
+
+import os
+
+from msgspec import Struct
+from sqlalchemy import select
+
+from turnmill.ledger.tables import exports
+from turnmill.ledger.transaction import Transaction
+
+
+class _Export(Struct):
+    path: bytes
+
+
+def note(tx: Transaction, *locations: str) -> None:
+    tx.write("ensure", exports, [_Export(os.fsencode(each)) for each in locations])
+
+
+def is_noted(tx: Transaction, location: str) -> bool:
+    found = select(exports.c.path).where(exports.c.path == os.fsencode(location))
+    return tx.scalar(found) is not None

@@ -1,0 +1,80 @@
+"""Files in S3, Google Cloud Storage and Azure. obstore is an extra, so it is imported on use."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from turnmill.errors import InputError
+
+
+def download(url: str, file: BinaryIO) -> None:
+    with _opened(url, "read") as (store, key):
+        file.writelines(store.get(key).stream())
+    file.seek(0)
+
+
+def upload(url: str, file: BinaryIO) -> None:
+    """The object is replaced only once the new one is complete."""
+    file.seek(0)
+    with _opened(url, "written") as (store, key):
+        store.put(key, file, max_concurrency=4)
+
+
+def size_of(url: str) -> int:
+    """0 if the object does not exist yet. A bucket that does not is an error."""
+    with _opened(url, "written") as (store, key):
+        from obstore.exceptions import PermissionDeniedError
+
+        # An account may be allowed to write where it may not look.
+        with suppress(PermissionDeniedError):
+            with suppress(FileNotFoundError):
+                return int(store.head(key)["size"])
+            store.list_with_delimiter(key)
+    return 0
+
+
+@contextmanager
+def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
+    if find_spec("obstore") is None:
+        raise InputError(f"{url}: object stores need an extra: pip install 'turnmill[storage]'")
+    from obstore.exceptions import BaseError
+    from obstore.store import from_url
+
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    if ":" in bucket:
+        raise InputError(f"An {scheme}:// URL takes its credentials from the environment.")
+    if not key or key.endswith("/"):
+        raise InputError(f"{url} names no file. Name one object, such as {scheme}://bucket/a.csv.")
+    retries: Any = {"max_retries": 6, "retry_timeout": timedelta(minutes=1)}
+    try:
+        options = _s3_options() if scheme.lower().startswith("s3") else {}
+        # The default would end any download that takes over 30 seconds.
+        options.setdefault("client_options", {})["timeout"] = timedelta(hours=1)
+        yield from_url(f"{scheme.lower()}://{bucket}", retry_config=retries, **options), key
+    except FileNotFoundError:
+        raise InputError(f"{url} cannot be {verb}: there is no such bucket or object.") from None
+    except (BaseError, OSError, ValueError) as error:
+        cause = " ".join(str(error).partition("Debug source")[0].split())
+        raise InputError(f"{url} cannot be {verb}: {cause}") from None
+
+
+def _s3_options() -> dict[str, Any]:
+    """What the AWS command line honours and obstore by itself does not."""
+    options: dict[str, Any] = {}
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+        options |= {"endpoint": endpoint, "client_options": {"allow_http": "http://" in endpoint}}
+    has_profiles = "AWS_PROFILE" in os.environ or (Path.home() / ".aws").is_dir()
+    if has_profiles and "AWS_ACCESS_KEY_ID" not in os.environ:
+        from botocore.exceptions import BotoCoreError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        try:
+            options["credential_provider"] = Boto3CredentialProvider(ttl=timedelta(minutes=10))
+        except BotoCoreError as error:
+            raise ValueError(str(error)) from None
+    return options

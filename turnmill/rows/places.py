@@ -1,0 +1,43 @@
+"""What a name for rows or results means: a path, a standard stream, an object or a database."""
+
+import os
+import re
+from pathlib import Path
+
+STANDARD = "-"
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
+_STORES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl")
+
+
+def is_object(place: str) -> bool:
+    found = _SCHEME.match(place)
+    return found is not None and found[1].lower() in _STORES
+
+
+def is_database(place: str) -> bool:
+    return bool(_SCHEME.match(place)) and not is_object(place)
+
+
+def is_path(place: str) -> bool:
+    return place != STANDARD and not _SCHEME.match(place)
+
+
+def pin(place: str | os.PathLike[str]) -> str:
+    """The same place, whichever folder a tool or an agent's file changes to later."""
+    place = os.fspath(place)
+    if is_path(place):
+        return str(Path(os.path.expanduser(place)).absolute())  # noqa: PTH111  Path's raises on ~x.
+    if found := re.fullmatch(r"(sqlite[\w+]*:///)([^/:].*)", place):
+        return f"{found[1]}{pin(found[2])}"
+    return place
+
+
+def without_secrets(place: str) -> str:
+    """A URL without its password and its parameters, any of which may be a secret."""
+    if not is_database(place):
+        return place
+    scheme, _, rest = place.partition("://")
+    if not rest.startswith("/"):
+        # A password may hold any character, even where it should have been escaped.
+        rest = re.sub(r"^([^:/?]*):.*@", r"\1@", rest, flags=re.DOTALL)
+    return f"{scheme}://{rest.partition('?')[0]}"
