@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += -j4
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-conda lint bench chaos fleet live pins servers conda-programs
+.PHONY: demo test test-conda lint bench chaos journeys fleet live pins servers conda-programs
 
 demo: .venv/.core
 	$(BIN)/turnmill demo
@@ -28,6 +28,10 @@ bench: .venv/.bench servers
 
 chaos: .venv/.dev servers
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.journeys)
+
+journeys: .venv/.dev servers
+	$(BIN)/python -m tests.journeys $(ARGS)
 
 fleet: .venv/.fleet
 	scripts/install-servers fleet

@@ -37,8 +37,23 @@ def upgrade(connection: Connection, label: str) -> None:
     from alembic import command
 
     command.upgrade(config(connection), "head")
-    # The workers that are still running were written for the old tables. Their leases end here.
-    connection.exec_driver_sql("UPDATE turnmill_workers SET process = '', seen_at = 0")
+    _take_leases(connection)
+
+
+def _take_leases(connection: Connection) -> None:
+    """The workers that are still running were written for the old tables.
+
+    Under another name, their leases can be neither renewed, used nor given back by them, and the
+    first new worker recovers their steps as a dead one's.
+    """
+    for table, column in ("turnmill_steps", "owner"), ("turnmill_tallies", "worker_id"):
+        connection.exec_driver_sql(
+            f"UPDATE {table} SET {column} = {column} || '~' "
+            f"WHERE {column} IN (SELECT id FROM turnmill_workers)"
+        )
+    connection.exec_driver_sql(
+        "UPDATE turnmill_workers SET id = id || '~', process = '', seen_at = 0"
+    )
 
 
 def require_current(connection: Connection) -> None:

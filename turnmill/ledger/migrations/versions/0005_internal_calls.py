@@ -14,6 +14,6 @@ def upgrade() -> None:
             sa.Column("internal", sa.Boolean, server_default=sa.text("false"), nullable=False),
         )
         op.execute(f"UPDATE {table} SET internal = true WHERE kind = 'tool' AND name LIKE '%:%'")
-    # A worker of format 0002 does not notice a migration, but names this column in every claim
-    # and commit.
+    # A worker of format 0002 would take a new lease without a look at the format. It names this
+    # column whenever it joins, claims or commits.
     op.alter_column("turnmill_workers", "serial", new_column_name="last_group")

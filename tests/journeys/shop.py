@@ -1,0 +1,179 @@
+"""The agents that a journey edits, and the model that plays them.
+
+A row's prompt is its id and its text. The id says what the model does with it. Every answer holds
+the row's prompt, the wording of the agent that gave it, and a receipt for each refund.
+"""
+
+import asyncio
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from turnmill import Agent, Critique, Debate, Pipeline, Supervisor, ToolContext, tool
+from turnmill.guardrails import secrets
+from turnmill.simulator import Fault, Turn, call
+
+TEAMS = ("agent", "pipeline", "supervisor", "debate")
+NEEDS_APPROVAL = 100
+GUESS = "A guess."
+_MAX_TOKENS = 200
+
+
+@dataclass
+class Design:
+    """What the agent's file says. Only `wording` is part of its version."""
+
+    team: str
+    wording: int = 1
+    sequential: bool = False
+    idempotent: bool = True
+    max_iterations: int = 5
+
+    def source(self):
+        return f"from tests.journeys.shop import Design, build\n\nagent = build({self!r})\n"
+
+
+class Effect(NamedTuple):
+    at: float
+    pid: int
+    tool: str
+    order: str
+    amount: int
+    key: str | None
+    receipt: str
+
+
+def effects(folder):
+    log = folder / "effects.log"
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return [Effect(*json.loads(line)) for line in lines]
+
+
+async def _act(name, order, amount=0, key=None):
+    """A kill can come before the effect, or between it and its commit."""
+    await asyncio.sleep(0.01)
+    made = Effect(time.time(), os.getpid(), name, order, amount, key, os.urandom(4).hex())
+    with Path("effects.log").open("a") as log:
+        log.write(json.dumps(made) + "\n")
+    await asyncio.sleep(0.03)
+    return made.receipt
+
+
+def build(design):
+    @tool(read_only=True)
+    async def look(order: str) -> str:
+        """Look an order up."""
+        return "found"
+
+    @tool(idempotent=design.idempotent)
+    async def notify(order: str, context: ToolContext) -> str:
+        """Tell the customer."""
+        await _act("notify", order, key=context.idempotency_key if design.idempotent else None)
+        return "told"
+
+    @tool(approval=lambda amount: amount > NEEDS_APPROVAL, sequential=design.sequential)
+    async def refund(order: str, amount: int) -> str:
+        """Refund an order."""
+        return await _act("refund", order, amount)
+
+    def member(name, prompt="{id} {text} | {prompt}", **options):
+        prompt = f"{prompt} | wording {design.wording}"
+        system = f"{name} {design.wording}"
+        return Agent(name, system=system, prompt=prompt, max_tokens=_MAX_TOKENS, **options)
+
+    def clerk(name="clerk", prompt="{id} {text}", **options):
+        options = {"max_iterations": design.max_iterations, "guardrails": [secrets()]} | options
+        return member(name, prompt, tools=[look, notify, refund], **options)
+
+    match design.team:
+        case "agent":
+            return clerk("shop")
+        case "pipeline":
+            return Pipeline("shop", stages=[clerk(), member("editor")])
+        case "debate":
+            return Debate("shop", drafter=clerk(), critic=member("critic", output=Critique))
+    # A supervisor would answer with its specialist's failure, so that one has room enough.
+    specialist = clerk(prompt="{prompt}", max_iterations=5, description="Handles a ticket.")
+    return Supervisor(
+        "shop",
+        system=f"boss {design.wording}",
+        prompt=f"{{id}} {{text}} | wording {design.wording}",
+        specialists=[specialist],
+        max_tokens=_MAX_TOKENS,
+    )
+
+
+def refunds_for(id, text):
+    """The order and the amount of each. One row in six asks for another amount after an edit."""
+    match int(id) % 6:
+        case 1:
+            return [(f"{id}a", 20)]
+        case 2:
+            return [(f"{id}a", 20), (f"{id}b", 30)]
+        case 3:
+            return [(f"{id}a", 900)]
+        case 4:
+            return [(f"{id}a", 20 + len(text))]
+    return []
+
+
+def is_refused_once(id):
+    return int(id) % 12 == 7
+
+
+@dataclass
+class Answered:
+    """`request` is the same for two calls that ask the same. `row` is its prompt."""
+
+    at: float
+    row: str
+    request: tuple
+
+
+class Model:
+    """The simulator's script. While `fault` is set, that is what every call gets."""
+
+    def __init__(self, team):
+        self.answered, self.mixed_wordings, self.refused = [], [], set()
+        self.fault, self.calls, self._team = None, 0, team
+
+    def __call__(self, conversation):
+        self.calls += 1
+        if self.fault:
+            return self.fault
+        (role, wording), parts = conversation.system.split(), conversation.prompt.split(" | ")
+        id, text = parts[0].split()
+        if f"wording {wording}" not in parts[-1]:
+            self.mixed_wordings.append(id)
+        refusable = role in ("shop", "clerk") and self._team != "supervisor"
+        if refusable and conversation.turn and is_refused_once(id) and id not in self.refused:
+            self.refused.add(id)
+            return Fault.invalid()
+        if not conversation.tools_allowed:
+            return GUESS
+        request = conversation.system, conversation.prompt, conversation.turn
+        self.answered.append(Answered(time.time(), parts[0], request))
+        reply = self._reply(conversation, role, f"{parts[0]} {wording}", id, text)
+        # Nearly all that is reserved, so that a ceiling with a leak is passed.
+        said = {"calls": reply} if isinstance(reply, list) else {"text": reply}
+        return Turn(**said, output_tokens=_MAX_TOKENS - 10)
+
+    def _reply(self, conversation, role, heading, id, text):
+        handed = conversation.prompt.partition(" | ")[2].rpartition(" | ")[0]
+        if role == "editor":
+            return handed
+        if role == "critic":
+            accepted = int(id) % 2 == 0 or json.loads(handed)["draft"].endswith("revised")
+            return json.dumps({"feedback": "Again.", "accepted": accepted})
+        if role == "boss":
+            results = conversation.results
+            return results[0].text if results else [call("clerk", task=f"{id} {text}")]
+        if not conversation.turn:
+            calls = [call("refund", order=order, amount=n) for order, n in refunds_for(id, text)]
+            return [call("look", order=id), *[call("notify", order=id)] * bool(calls), *calls]
+        refunds = (result for result in conversation.results if result.name == "refund")
+        receipts = ["refused" if result.is_error else result.text for result in refunds]
+        return " ".join([heading, *receipts, *["revised"] * ("Again." in conversation.prompt)])

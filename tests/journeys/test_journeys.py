@@ -1,0 +1,28 @@
+"""The short form of `make journeys`."""
+
+import shutil
+
+import pytest
+
+from tests.journeys.journey import Journey, Offence
+
+
+@pytest.mark.parametrize(
+    ("seed", "team", "economy"),
+    [(1, "agent", False), (2, "supervisor", False), (6, "pipeline", True)],
+)
+def test_a_mix_of_commands_and_mishaps_keeps_the_promises(tmp_path, seed, team, economy):
+    Journey(tmp_path, seed, team, economy).travel(moves=5 if economy else 16)
+
+
+def test_a_ledger_that_forgets_its_rows_fails_the_journey(tmp_path):
+    class Forgetful(Journey):
+        def _finish(self):
+            self.let_finish()
+            self._judge()
+            shutil.rmtree(self.folder / ".turnmill")
+            self.let_finish()
+            self._judge()
+
+    with pytest.raises(Offence, match=r"took effect 2 times.*paid for twice"):
+        Forgetful(tmp_path, 1, "agent", economy=False).travel(moves=0)
