@@ -78,7 +78,7 @@ def test_a_row_that_is_too_dear_for_the_budget_stops_no_other(stage):
 
 def test_rows_that_report_no_usage_narrow_the_window_by_their_worst_case():
     tally = Tally(1, succeeded=10, unpriced=30, lost=300)
-    assert affordable(700, tally, reservation=10) == 400 // (10 + 30)
+    assert affordable(400, tally, reservation=10) == 400 // (10 + 30)
 
 
 def test_calls_that_break_off_count_against_the_budget(stage):

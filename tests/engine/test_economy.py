@@ -9,7 +9,6 @@ from filelock import FileLock
 import turnmill
 from tests.servers import until
 from turnmill import Agent
-from turnmill.errors import InputError
 from turnmill.ledger import leases, waves
 from turnmill.simulator import Fault, Simulator, Turn, call
 
@@ -163,9 +162,3 @@ def test_starting_afresh_stops_the_old_batchs_wave(stage):
     assert (old.wait().state, provider.stats.batches) == ("cancelled", 1)
     (wave,) = anthropic.Anthropic().messages.batches.list()
     assert wave.cancel_initiated_at
-
-
-def test_other_providers_are_refused(stage):
-    stage.simulate(["done"])
-    with pytest.raises(InputError, match="Message Batches"):
-        turnmill.run(Agent(name="a", model="openai:gpt-5"), ROWS, economy=True)

@@ -13,8 +13,9 @@ from turnmill.agents.member import SUMMARISER, AnyAgent
 from turnmill.agents.moves import LOOP_VERSION
 from turnmill.agents.prompts import Prompt
 from turnmill.codec import Json
-from turnmill.providers import Model, Setup
+from turnmill.providers import Model, Setup, Tariff, Usage, tariff
 from turnmill.providers.model import refuse_key_as_variable
+from turnmill.providers.prices import price_key
 
 _PROSE = ("description", "title", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "$defs")
@@ -43,6 +44,8 @@ class Definition(Struct, frozen=True):
     name: str
     members: dict[str, Member]
     loop: int = 1
+    # The prices that were known when it was submitted, by `price_key`.
+    tariffs: dict[str, Tariff] = {}
 
     @classmethod
     def of(cls, agent: AnyAgent[Any]) -> "Definition":
@@ -50,7 +53,19 @@ class Definition(Struct, frozen=True):
         frozen = cls(agent.name, members, LOOP_VERSION)
         for setup in frozen.setups:
             refuse_key_as_variable(setup.model)
-        return frozen
+        return frozen.priced()
+
+    def priced(self) -> "Definition":
+        """This definition with today's prices frozen into it, where it has none."""
+        today = {price_key(model): prices for model in self.models if (prices := tariff(model))}
+        return structs.replace(self, tariffs=today | self.tariffs)
+
+    def tariff(self, model: Model) -> Tariff | None:
+        """The frozen prices, unless this process's environment sends the calls to a dearer host."""
+        frozen, here = self.tariffs.get(price_key(model)), tariff(model)
+        if frozen and here and here.seller != frozen.seller:
+            return max(frozen, here, key=lambda prices: prices.worst(Usage(1000, 1000)))
+        return frozen or here
 
     @property
     def setups(self) -> list[Setup]:
@@ -107,7 +122,7 @@ class Definition(Struct, frozen=True):
                 setup = structs.replace(member.setup, model=latest.setup.model)
                 member = structs.replace(member, setup=setup, max_tokens=latest.max_tokens)
             members[path] = member
-        return structs.replace(self, members=members)
+        return structs.replace(self, members=members, tariffs=self.tariffs | new.tariffs)
 
     def impose_on(self, agent: AnyAgent[Any], path: str = "") -> AnyAgent[Any]:
         """A copy of code that fits this definition, which makes the moves that were frozen."""

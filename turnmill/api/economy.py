@@ -1,46 +1,47 @@
-"""What a user is told about Message Batches, and stopping those that are no longer wanted."""
+"""What a user is told about waves, and stopping those that are no longer wanted."""
 
 import asyncio
-import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from turnmill.agents.definition import Definition
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches, waves
+from turnmill.ledger.batches import BatchOptions
 from turnmill.ledger.database import Database
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.waves import Wave
 from turnmill.orchestrator.budget.window import affordable, first_reservation
-from turnmill.providers import Client, MessageBatches, Model, ProviderError
+from turnmill.providers import Client, Model, ProviderError
+from turnmill.providers.batch_apis import batch_api, has_batch_api, max_requests
 
 
 def check(definition: Definition) -> None:
     for model in definition.models:
-        if model.format != "anthropic":
+        if not has_batch_api(model):
             raise InputError(
-                f"--economy uses Anthropic's Message Batches, which {model.name} does not have."
+                f"--economy uses Anthropic's or OpenAI's batch API, and {model.name} has neither."
             )
 
 
 def forecast(definition: Definition, rows: int, budget: int | None) -> str:
-    first = later = MessageBatches.MAX_REQUESTS
-    if budget is not None and (reservation := first_reservation(definition, economy=True)):
+    first = most = min(map(max_requests, definition.models), default=rows)
+    if budget is not None and (
+        reservation := first_reservation(definition, BatchOptions(economy=True))
+    ):
         first = min(first, affordable(budget, Tally(0), reservation))
-        later = min(later, max(first, budget // reservation))
-    groups = 1 + math.ceil(max(0, rows - first) / later)
     pace = "Each wave can take up to 24 hours."
-    if groups == 1:
+    if rows <= first:
         return f"Economy mode: all {rows:,} rows go together, in one wave a model turn. {pace}"
+    more = " A higher --budget makes the first waves larger." if first < most else ""
     return (
-        f"Economy mode: {first:,} rows fit in the first wave and at most {later:,} in later ones, "
-        f"so this takes at least {groups:,} waves a model turn. {pace} "
-        "A higher --budget or a lower max_tokens makes the waves larger."
+        f"Economy mode: {first:,} of {rows:,} rows fit in the first wave, so this takes several "
+        f"waves a model turn. {pace}{more}"
     )
 
 
 def call_off(database: Database, batch: int) -> list[str]:
-    """Cancel a cancelled batch's Message Batches, and count all they may bill as possibly lost.
+    """Cancel a cancelled batch's waves, and count all they may bill as possibly lost.
 
     Returns a sentence for each one that the provider could not be told to cancel.
     """
@@ -54,7 +55,7 @@ def call_off(database: Database, batch: int) -> list[str]:
     for wave in unwanted:
         database.write(waves.close, wave)
     return [
-        f"The Message Batch {wave.remote_id or 'that was being created'} could not be cancelled "
+        f"The provider's batch {wave.remote_id or 'that was being created'} could not be cancelled "
         "from here. Cancel it in the provider's console."
         for wave in unwanted
         if wave.id not in cancelled
@@ -69,9 +70,13 @@ async def _cancel(models: list[Model], unwanted: list[Wave]) -> set[str]:
         except DefinitionError:
             continue
         for wave in unwanted:
-            if wave.remote_id and wave.account == client.account and wave.id not in cancelled:
+            if (
+                wave.remote_id
+                and wave.went_to(client.account, model.name)
+                and wave.id not in cancelled
+            ):
                 with suppress(ProviderError):
-                    await MessageBatches(client).cancel(wave.remote_id)
+                    await batch_api(client).cancel(wave.remote_id)
                     cancelled.add(wave.id)
         await client.close()
     return cancelled

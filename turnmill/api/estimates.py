@@ -19,7 +19,7 @@ from turnmill.api.transcripts import Transcript, TranscriptStep
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pilots
 from turnmill.money import usd
-from turnmill.providers import Tariff, Usage, tariff
+from turnmill.providers import Tariff, Usage
 
 _FIRST_ROWS, _MOST_ROWS = 30, 240
 _CLOSE_ENOUGH = 0.1
@@ -81,7 +81,7 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
 
 def _predict(batch: Batch[Any], status: BatchStatus, rows: list[int], concurrency: int) -> Estimate:
     stories = [batch.transcript(row) for row in rows]
-    tariffs = {model.name: tariff(model) for model in batch.definition.models}
+    tariffs = {model.name: batch.definition.tariff(model) for model in batch.definition.models}
     sizes, all_sizes = batch.deployment.database.read(pilots.sizes, batch.id, rows)
     warming = _cache_warming(stories, tariffs)
     measured = [_measure(story) for story in stories]

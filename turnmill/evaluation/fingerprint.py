@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
@@ -20,7 +22,9 @@ _INSTALLED = (
 
 
 def fingerprint(agent: AnyAgent[Any], *settings: object) -> str:
-    digest = hashlib.sha256(codec.dumps([Definition.of(agent), settings]))
+    digest = hashlib.sha256(
+        codec.dumps([structs.replace(Definition.of(agent), tariffs={}), settings])
+    )
     for part in (*_members(agent), *_sources()):
         digest.update(hashlib.sha256(part).digest())
     return digest.hexdigest()

@@ -12,6 +12,7 @@ from itertools import accumulate
 from msgspec import Struct
 from sqlalchemy import bindparam, select
 
+from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches, caps, leases, schedule
 from turnmill.ledger.batches import StoredBatch
@@ -118,6 +119,14 @@ def set_budget(tx: Transaction, id: int, budget: int) -> None:
         )
     batches.amend(tx, id, budget=budget)
     schedule.release_affordable(tx, {id: funds.left})
+
+
+def freeze_prices(tx: Transaction, id: int) -> Definition:
+    """For a batch that was stored with none, so that a worker that finds none has these."""
+    batches.get(tx, id, lock=True)
+    priced = batches.definition(tx, id).priced()
+    batches.amend(tx, id, definition=priced)
+    return priced
 
 
 def widen_margin(tx: Transaction, id: int, margin: float) -> None:

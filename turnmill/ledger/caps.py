@@ -4,6 +4,7 @@ No step writes here. A batch notes its total when it first sets money aside in a
 of that month is whatever the total has grown by. So a call counts in the month that reserved it.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from sqlalchemy import BigInteger, bindparam, case, cast, delete, func, select, 
 from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.tables import caps, months, steps, tallies
-from turnmill.ledger.tallies import WAVE_PREFIX, Funds, totals
+from turnmill.ledger.tallies import WAVE_PREFIX, Funds, Tally, money_left, totals
 from turnmill.ledger.transaction import Transaction, within
 
 # The name under which the cap on all agents together is kept.
@@ -74,6 +75,18 @@ def covering(tx: Transaction, agent: str, *, lock: bool = False) -> list[StoredC
 def funds(tx: Transaction, cap: StoredCap) -> Funds:
     ((settled, spent, unused, exposed),) = tx.all(_USE, month=month(tx), agent=cap.agent)
     return Funds(cap.amount - settled - spent, unused, exposed)
+
+
+def left(tx: Transaction) -> dict[str, int]:
+    """What each cap leaves of this month, by agent."""
+    return {cap.agent: funds(tx, cap).left for cap in every(tx)}
+
+
+def least_left(batch: StoredBatch, tally: Tally, caps_left: Mapping[str, int]) -> int | None:
+    """What the tightest of a batch's budget and caps leaves, or None if it has none of them."""
+    own = money_left(batch.budget, tally.spent)
+    amounts = own, caps_left.get(EVERY_AGENT), caps_left.get(batch.agent)
+    return min((amount for amount in amounts if amount is not None), default=None)
 
 
 def set_cap(tx: Transaction, agent: str, amount: int | None) -> None:

@@ -5,7 +5,7 @@ as their worst cases, so neither is disturbed when the worker that keeps it dies
 """
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Update, and_, delete, select, update
@@ -18,6 +18,8 @@ from turnmill.ledger.work import History, StoredStep
 
 
 class Wave(Struct):
+    """`keeper` is the lease that created it, until its calls are given up for unsent."""
+
     id: str
     batch_id: int
     account: str
@@ -26,10 +28,26 @@ class Wave(Struct):
     keeper: str | None
     created_at: float
 
+    @property
+    def given_up(self) -> bool:
+        return self.keeper is None
 
-class _Terms(Struct):
+    def went_to(self, account: str, model: str) -> bool:
+        # A wave of ledger format 0002 names no model.
+        return self.account in (account, account_of(account, model))
+
+
+def account_of(account: str, model: str) -> str:
+    return f"{account} {model}"
+
+
+class Seat(Struct):
+    """A step's request in a wave. It keeps its terms, since other code may get the reply."""
+
     id: str
     input: bytes
+    reserved: int
+    max_tokens: int
 
 
 def of_batch(tx: Transaction, batch: int) -> list[Wave]:
@@ -41,11 +59,15 @@ def remote_ids(tx: Transaction) -> set[str]:
     return set(tx.scalars(select(waves.c.remote_id)))
 
 
-def pooled(tx: Transaction, batch: int) -> list[StoredStep]:
+def pooled(tx: Transaction, batch: int) -> list[str]:
     """Those of the runs that have got furthest come first."""
-    query = select(*columns(steps, StoredStep)).where(within(steps.c.id, ids.batch_range(batch)))
-    found = tx.load(StoredStep, query.where(steps.c.reason == "pool"))
-    return sorted(found, key=lambda step: (-ids.place_of(step.id)[0], ids.row_of(step.id)))
+    query = select(steps.c.id).where(within(steps.c.id, ids.batch_range(batch)))
+    found = tx.scalars(query.where(steps.c.reason == "pool"))
+    return sorted(found, key=_furthest_first)
+
+
+def _furthest_first(step: str) -> tuple[int, int]:
+    return -ids.place_of(step)[0], ids.row_of(step)
 
 
 def _of_wave(wave: Wave) -> ColumnElement[bool]:
@@ -63,17 +85,15 @@ def with_histories(
     """Those of the steps that are still in the wave or, without one, in the pool."""
     still_there = _of_wave(wave) if wave else steps.c.reason == "pool"
     query = select(*columns(steps, StoredStep)).where(among(steps.c.id, "ids"), still_there)
-    found = tx.load(StoredStep, query, ids=step_ids)
+    found = sorted(tx.load(StoredStep, query, ids=step_ids), key=lambda s: _furthest_first(s.id))
     histories = claims.histories(tx, {ids.run_of(step.id): None for step in found})
     return [(step, histories[ids.run_of(step.id)]) for step in found]
 
 
 def begin(
-    tx: Transaction, lease: str, batch: int, account: str, terms: Mapping[str, bytes]
+    tx: Transaction, lease: str, batch: int, account: str, seats: Sequence[Seat]
 ) -> Wave | None:
     """Record the intent to create a wave of exactly these steps, or return None if it may not be.
-
-    Each step keeps the `terms` of its request, since other code may be the one to get the reply.
 
     A batch has one creation unresolved at a time. Those of other batches are no hindrance, as a
     lost one is known by its custom ids, and nobody may be there to resolve them.
@@ -81,18 +101,19 @@ def begin(
     if leases.serial(tx, lease) is None:
         return None
     stored = batches.get(tx, batch, lock=True)
-    if stored.state != "active" or not all(wave.remote_id for wave in of_batch(tx, batch)):
+    if stored.state != "active" or not all(w.remote_id or w.given_up for w in of_batch(tx, batch)):
         return None
-    step_ids, chosen = terms.keys(), (among(steps.c.id, "ids"), steps.c.reason == "pool")
-    locked = select(steps.c.reserved).where(*chosen).order_by(steps.c.id).with_for_update()
-    worst = tx.scalars(locked, ids=step_ids)
-    id = WAVE_PREFIX + secrets.token_hex(6)
-    if len(worst) < len(step_ids) or not allowances.set_aside(tx, stored, id, sum(worst)):
+    step_ids = [seat.id for seat in seats]
+    chosen = among(steps.c.id, "ids"), steps.c.reason == "pool"
+    locked = select(steps.c.id).where(*chosen).order_by(steps.c.id).with_for_update()
+    wave = Wave(WAVE_PREFIX + secrets.token_hex(6), batch, account, None, len(seats), lease, tx.now)
+    if len(tx.scalars(locked, ids=step_ids)) < len(seats):
         return None
-    wave = Wave(id, batch, account, None, len(worst), lease, tx.now)
+    if not allowances.set_aside(tx, stored, wave.id, sum(seat.reserved for seat in seats)):
+        return None
     join = update(steps).where(*chosen).values(reason="wave", owner=wave.id)
     tx.execute(join.values(attempt=steps.c.attempt + 1), ids=step_ids)
-    tx.write("update", steps, [_Terms(*pair) for pair in terms.items()])
+    tx.write("update", steps, seats)
     tx.write("insert", waves, [wave])
     return wave
 
@@ -107,7 +128,28 @@ def withdraw(tx: Transaction, wave: Wave) -> None:
     """Return to the pool the steps of a wave that was never created, unless it has turned up."""
     if tx.execute(delete(waves).where(waves.c.id == wave.id, waves.c.remote_id.is_(None))).rowcount:
         tx.execute(update(steps).where(_of_wave(wave)).values(reason="pool"))
+        tx.execute(_share(wave).values(allowance=0, lost=0))
+
+
+def give_up(tx: Transaction, wave: Wave) -> None:
+    """Return to the pool the steps of a wave that may yet turn up, and count it as lost till then.
+
+    Where the money would not reach to send them again, they go on waiting for certainty.
+    """
+    money = allowances.unclaimed(tx, wave.batch_id)
+    if money is not None and money < tx.scalar(select(tallies.c.allowance).where(*_its(wave))):
+        return
+    unseen = update(waves).where(waves.c.id == wave.id, waves.c.remote_id.is_(None))
+    if tx.execute(unseen.values(keeper=None)).rowcount:
+        tx.execute(update(steps).where(_of_wave(wave)).values(reason="pool"))
+        write_off(tx, wave)
         tx.execute(_share(wave).values(allowance=0))
+
+
+def close_late(tx: Transaction, wave: Wave, cost: int | None) -> None:
+    """End a wave that was given up and then found, at its real cost if that is known."""
+    if tx.execute(delete(waves).where(waves.c.id == wave.id)).rowcount and cost is not None:
+        tx.execute(_share(wave).values(cost=cost, lost=0))
 
 
 def write_off(tx: Transaction, wave: Wave) -> None:
@@ -117,12 +159,15 @@ def write_off(tx: Transaction, wave: Wave) -> None:
 
 
 def close(tx: Transaction, wave: Wave) -> None:
-    """End a wave that holds no more steps, and free the money that it did not use."""
+    """End a wave, pool again the steps that it never ran, and free the money it did not use."""
     tx.execute(delete(waves).where(waves.c.id == wave.id))
+    tx.execute(update(steps).where(_of_wave(wave)).values(reason="pool"))
     tx.execute(_share(wave).values(allowance=0))
 
 
+def _its(wave: Wave) -> tuple[ColumnElement[bool], ...]:
+    return tallies.c.batch_id == wave.batch_id, tallies.c.worker_id == wave.id
+
+
 def _share(wave: Wave) -> Update:
-    return update(tallies).where(
-        tallies.c.batch_id == wave.batch_id, tallies.c.worker_id == wave.id
-    )
+    return update(tallies).where(*_its(wave))

@@ -134,4 +134,4 @@ class _Gauges:
 
 def _new_rows(progress: Progress) -> int:
     reservation = max((group.reserved // group.count for group in progress.running), default=0)
-    return window.startable(progress.batch, progress.tally, reservation)
+    return window.startable(progress.batch, progress.tally, progress.left, reservation)

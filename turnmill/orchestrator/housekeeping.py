@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import leases
+from turnmill.ledger import caps, leases
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.leases import Offer, WorkerInfo
 from turnmill.ledger.tallies import Tally
@@ -90,4 +90,5 @@ class Housekeeping:
 
     def _survey(self, tx: Transaction) -> tuple[list[WorkerInfo], list[tuple[StoredBatch, Tally]]]:
         database = self._runtime.session.database
+        self._runtime.budgets.caps_left = caps.left(tx)
         return leases.list_workers(tx, database), self._runtime.roster.candidates(tx)

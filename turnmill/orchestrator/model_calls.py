@@ -7,61 +7,102 @@ from msgspec import Struct, structs
 from turnmill import codec
 from turnmill.agents.moves import Ask, Opening
 from turnmill.ledger import ids, workspaces
-from turnmill.ledger.session import Session
-from turnmill.ledger.work import Bill, Commit, History, Record, StoredStep
+from turnmill.ledger.work import Commit, Failure, History, Record, StoredStep, Wait
 from turnmill.media import Media
 from turnmill.orchestrator import retries
+from turnmill.orchestrator.budget.sizing import IN_FULL, was_cut
 from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ModelBinding, ServedBatch
-from turnmill.providers import Request, Response, Said, Usage
+from turnmill.providers import ProviderError, Request, Response, Said
 
 
 class PreparedCall(Struct):
-    """A call that is ready to be made. `worst` is the most that it can cost."""
+    """A call that is ready to be made. `worst` is the most that it can cost.
+
+    `request` is `in_full`, or the same with a lower `max_tokens`, which it never is `after_cut`.
+    """
 
     replay: Replay
     ask: Ask
     binding: ModelBinding
+    in_full: Request
     request: Request
-    worst: int
+    after_cut: bool
+    worst: int = 0
+
+    @property
+    def lowered(self) -> int:
+        """The lower `max_tokens`, or 0."""
+        return 0 if self.request is self.in_full else self.request.max_tokens
 
 
 async def prepare(
-    session: Session, served: ServedBatch, id: str, history: History, kept: Replay | None = None
+    runtime: Runtime,
+    served: ServedBatch,
+    step: StoredStep,
+    history: History,
+    kept: Replay | None = None,
 ) -> PreparedCall | None:
-    """None if the run's next move is not this model call after all."""
+    """None if the run's next move is not this model call after all.
+
+    Raises DefinitionError where no call to the model can be made, whatever the row.
+    """
     opening, media = codec.decode(history.opening, Opening), []
     if opening.attachments and not history.continues:
         digests = [digest for _, digest in opening.attachments]
-        stored = await session.read(workspaces.attachments, served.batch.id, digests)
+        stored = await runtime.session.read(workspaces.attachments, served.batch.id, digests)
         media = [Media(kind, stored[digest]) for kind, digest in opening.attachments]
     replay = served.replay(history, media, kept)
     ask = replay.move
-    if not isinstance(ask, Ask) or replay.turn != ids.place_of(id)[0]:
+    if not isinstance(ask, Ask) or replay.turn != ids.place_of(step.id)[0]:
         return None
-    binding, economy = served.bindings[history.member], served.batch.options.economy
-    request = binding.wire.encode(
+    binding = served.bindings[history.member]
+    request = _encode(binding, ask, ask.max_tokens)
+    if runtime.budgets.left(served) is not None:
+        pricing = binding.sizing.pricing
+        pricing.require_bound()
+        if request.unread_pdf:
+            request = await binding.counter(runtime.connections.client(binding)).counted(request)
+        if pricing.ceiling(request, request.max_tokens) is None:
+            raise ValueError(
+                "its cost has no bound, as with a damaged PDF, so no budget can cover it"
+            )
+    after_cut = step.max_tokens == IN_FULL
+    return sized(served, PreparedCall(replay, ask, binding, request, request, after_cut))
+
+
+def sized(served: ServedBatch, call: PreparedCall) -> PreparedCall:
+    """The call with the `max_tokens` that suits the batch now."""
+    sizing, request = call.binding.sizing, call.in_full
+    if not call.after_cut:
+        limit = sizing.max_tokens(request, call.replay.turn)
+        if limit < request.max_tokens:
+            lower = _encode(call.binding, call.ask, limit)
+            request = structs.replace(
+                request, body=lower.body, stream=lower.stream, max_tokens=lower.max_tokens
+            )
+    worst = sizing.pricing.worst(request, request.max_tokens)
+    if not call.after_cut:
+        served.reservation += (worst - served.reservation) // 4
+    return structs.replace(call, request=request, worst=worst)
+
+
+def _encode(binding: ModelBinding, ask: Ask, max_tokens: int) -> Request:
+    return binding.wire.encode(
         binding.setup,
         [*ask.messages, Said("user", ask.note)] if ask.note else ask.messages,
-        max_tokens=ask.max_tokens,
+        max_tokens=max_tokens,
         use_tools=not ask.closing,
-        may_stream=not economy,
+        may_stream=not binding.setup.batched,
     )
-    if request.ceiling is None and served.batch.budget is not None:
-        raise ValueError("its cost has no bound, as with a damaged PDF, so no budget can cover it")
-    # With no budget, this is only what a lost call is booked at.
-    ceiling = request.ceiling or Usage(request.input_estimate, request.max_tokens)
-    served.reservation = worst = (
-        binding.tariff.cost(ceiling, economy=economy) if binding.tariff else 0
-    )
-    return PreparedCall(replay, ask, binding, request, worst)
 
 
 def answered(step: StoredStep, call: PreparedCall, response: Response, started_at: float) -> Commit:
     """The reply's commit, with the move that follows from it."""
-    commit = recorded(step, call.binding, call.ask, response, started_at)
+    commit = recorded(step, call.binding, call.ask, call.lowered, response, started_at)
     # If the user's code is what crashes, the paid reply must be safe before that code sees it.
-    if step.crashes < retries.APART_AFTER:
+    if commit.records and step.crashes < retries.APART_AFTER:
         call.replay.answer(response.reply)
         commit.then, records = call.replay.then()
         commit.records += records
@@ -72,27 +113,34 @@ def recorded(
     step: StoredStep,
     binding: ModelBinding,
     ask: Ask,
+    lowered: int,
     response: Response,
     started_at: float,
-    economy: bool = False,
 ) -> Commit:
     """The commit of the reply alone, which no code of the agent's has a say in."""
-    bill = _bill(binding, response.reply.usage, economy)
-    terms = ask.terms if ask.note or ask.rationed else None
+    sizing, usage, cut = binding.sizing, response.reply.usage, was_cut(response.reply, lowered)
     place = ids.run_of(step.id), *ids.place_of(step.id)
+    if usage:
+        sizing.heard(usage, place[1], cut=cut, after_cut=step.max_tokens == IN_FULL)
+        if not ask.closing:
+            sizing.pricing.measured(usage)
+    bill = sizing.pricing.bill(usage)
+    # A reply that does not say what it used may have used all that was reserved.
+    commit = Commit(step, bill=bill, lost=step.reserved if bill.cost is None else 0)
+    if cut:
+        why = f"The reply needs more than a max_tokens of {lowered:,}, and is asked for in full."
+        commit.then, commit.failure = Wait("due", 0, max_tokens=IN_FULL), Failure(why, counts=False)
+        return commit
+    terms = ask.terms if ask.note or ask.rationed else None
     record = Record(*place, "infer", binding.setup.model.name, terms, response.raw, cost=bill.cost)
     record.started_at, record.seconds = started_at, time.time() - started_at
-    # A reply that does not say what it used may have used all that was reserved.
-    return Commit(step, None, [record], bill, step.reserved if bill.cost is None else 0)
+    commit.records = [record]
+    return commit
 
 
-def _bill(binding: ModelBinding, usage: Usage | None, economy: bool) -> Bill:
-    if not binding.tariff or not usage:
-        return Bill(usage or Usage(), None)
-    cost, saved = binding.tariff.cost(usage, economy=economy), 0
-    if usage.cache_read_tokens or usage.cache_write_tokens:
-        uncached = structs.replace(
-            usage, input_tokens=usage.all_input_tokens, cache_read_tokens=0, cache_write_tokens=0
-        )
-        saved = binding.tariff.cost(uncached, economy=economy) - cost
-    return Bill(usage, cost, saved)
+def billed(commit: Commit, binding: ModelBinding, error: ProviderError) -> Commit:
+    """A failed call's commit, with its real cost where the unusable reply gave one."""
+    if error.usage:
+        commit.bill = binding.sizing.pricing.bill(error.usage)
+        commit.lost = commit.step.reserved if commit.bill.cost is None else 0
+    return commit

@@ -9,7 +9,7 @@ from typing import Any
 from turnmill.agents.definition import misfits
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, control, holds, schedule
+from turnmill.ledger import allowances, batches, control, holds, schedule
 from turnmill.ledger.batches import Pause, StoredBatch
 from turnmill.ledger.leases import Offer
 from turnmill.ledger.session import Session
@@ -118,6 +118,8 @@ class Roster:
         try:
             definition = await self._session.read(batches.definition, batch.id)
             if agent := self._agents.get(batch.queue):
+                if definition.priced().tariffs != definition.tariffs:
+                    definition = await self._session.write(allowances.freeze_prices, batch.id)
                 return ServedBatch(batch, definition, agent)
         except Exception as error:
             why = f"A worker could not load it: {raised(error).text}"

@@ -3,29 +3,37 @@
 import hashlib
 from typing import Any
 
+from msgspec import structs
+
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Opening
-from turnmill.ledger.batches import StoredBatch
-from turnmill.ledger.tallies import Tally, money_left
+from turnmill.ledger.batches import BatchOptions, StoredBatch
+from turnmill.ledger.tallies import Tally
 from turnmill.ledger.work import History
 from turnmill.media import Media
 from turnmill.orchestrator.breaker import RowBreaker, ToolBreaker
+from turnmill.orchestrator.budget.pricing import Pricing
+from turnmill.orchestrator.budget.sizing import Pace, Sizing
 from turnmill.orchestrator.budget.window import first_reservation
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.replay_cache import ReplayCache
 from turnmill.orchestrator.retries import Outage
-from turnmill.providers import Said, Setup, cacheable_prefix, tariff, wire_format
+from turnmill.providers import Client, Said, Setup, Tariff, cacheable_prefix, wire_format
+from turnmill.providers.counting import TokenCounter
 
 
 class ModelBinding:
     """A member's frozen setup, and what follows from it."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(
+        self, setup: Setup, tariff: Tariff | None, options: BatchOptions, pace: Pace
+    ) -> None:
+        self.setup = setup = structs.replace(setup, batched=options.economy)
         self.wire = wire_format(setup.model)
-        self.tariff = tariff(setup.model)
+        self.sizing = Sizing(setup.model, Pricing(setup, tariff, options.margin), pace)
+        self._counter: TokenCounter | None = None
         self.address = codec.dumps(setup.model)
         # The start that all its calls share, if that is long enough to be cached.
         self.prefix, self.prefix_tokens = "", 0
@@ -33,6 +41,10 @@ class ModelBinding:
             bare = self.wire.encode(setup, [Said("user", "?")], max_tokens=1)
             self.prefix = hashlib.sha256(bare.body).hexdigest()[:12]
             self.prefix_tokens = bare.input_estimate
+
+    def counter(self, client: Client) -> TokenCounter:
+        self._counter = self._counter or TokenCounter(client)
+        return self._counter
 
 
 class ServedBatch:
@@ -43,7 +55,12 @@ class ServedBatch:
             for path, member in self.members.items()
             for name, tool in member.tools.items()
         }
-        self.bindings = {p: ModelBinding(m.setup) for p, m in definition.members.items() if m.setup}
+        self.pace = Pace()
+        self.bindings = {
+            path: ModelBinding(m.setup, definition.tariff(m.setup.model), batch.options, self.pace)
+            for path, m in definition.members.items()
+            if m.setup
+        }
         self.row_breaker = RowBreaker()
         self.tool_breakers = {name: ToolBreaker() for name in self.tools}
         self.replays = ReplayCache()
@@ -51,12 +68,8 @@ class ServedBatch:
         self.outages = {binding.address: Outage() for binding in self.bindings.values()}
         # As housekeeping last read them.
         self.batch, self.tally = batch, Tally(batch.id)
-        # About what a call must reserve. Each call corrects it.
-        self.reservation = first_reservation(definition, batch.options.economy)
-
-    @property
-    def money_left(self) -> int | None:
-        return money_left(self.batch.budget, self.tally.spent)
+        # About what a call must reserve in full, and what the latest calls have reserved.
+        self.in_full = self.reservation = first_reservation(definition, batch.options)
 
     def replay(self, history: History, media: list[Media], kept: Replay | None = None) -> Replay:
         if kept and history.continues:

@@ -1,6 +1,6 @@
 """Models behind one vocabulary. No SDK and no price list is imported until it is used."""
 
-from turnmill.providers.batches import MessageBatches
+from turnmill.providers.anthropic_batches import MessageBatches
 from turnmill.providers.catalog import context_window, model_problems
 from turnmill.providers.client import Client
 from turnmill.providers.exchange import (

@@ -3,6 +3,7 @@
 genai-prices validates its data on every call, so its rates are read once into integers.
 """
 
+import hashlib
 import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from turnmill.codec import dumps
 from turnmill.providers.catalog import CatalogEntry, listing
 from turnmill.providers.exchange import Usage
 from turnmill.providers.model import Model, Price
@@ -25,6 +27,7 @@ _SEARCH_PRICE = Decimal(10)
 _REGIONAL_SURCHARGE = 10
 # OpenAI adds it only for models that were released from March 2026 on.
 _NEVER_SURCHARGED = re.compile(r"gpt-[34]|gpt-5(\.[1-3])?(-[a-z]|-\d{4}|$)|o\d|text-embedding")
+_PRICED_OPTIONS = "service_tier", "speed", "inference_geo"
 _DEFAULT, _BATCH = "default", "batch"
 
 
@@ -99,14 +102,19 @@ def tariff(model: Model) -> Tariff | None:
     """The model's own price, else today's list price. None where neither is known."""
     if model.price:
         return _stated(model.price)
-    key = model.name, model.endpoint, *(_option(model, name) for name in PRICED_OPTIONS)
+    key = model.name, model.endpoint, *(_option(model, name) for name in _PRICED_OPTIONS)
     if key not in _tariffs:
         listed = listing(model)
         _tariffs[key] = listed and _listed(model, listed)
     return _tariffs[key]
 
 
-PRICED_OPTIONS = "service_tier", "speed", "inference_geo"
+def price_key(model: Model) -> str:
+    """The same for models that cost the same, wherever the environment sends their calls."""
+    options = [_option(model, name) for name in _PRICED_OPTIONS]
+    # A price that was stored has been through JSON, which turns 1 into 1.0.
+    stated = model.price and _stated(model.price)
+    return hashlib.sha256(dumps([model.name, model.base_url, stated, *options])).hexdigest()[:16]
 
 
 def _option(model: Model, name: str) -> str | None:

@@ -6,12 +6,14 @@ import itertools
 import time
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import allowances, schedule
+from turnmill.ledger import allowances, caps, schedule
 from turnmill.ledger.session import Session
 from turnmill.orchestrator.roster import Roster
+from turnmill.orchestrator.served import ServedBatch
 
 _ASK_AGAIN_AFTER = 0.1
 _RELEASE_INTERVAL = 3.0
+_ANY = 2**63
 
 
 class LeaseEnded(Exception):
@@ -59,7 +61,7 @@ class LocalBudget:
 
     def return_surplus(self, left: int | None) -> None:
         """Give back what other workers may need, when there is little `left` or little to do."""
-        if self.free > 3 * self.reserved or (left is not None and self.free > max(0, left // 8)):
+        if self.free > 3 * self.reserved or (left is not None and self.free > max(0, left // 16)):
             self._start_drawing()
 
     def close(self) -> None:
@@ -129,6 +131,15 @@ class LocalBudgets:
         self._budgets: dict[int, LocalBudget] = {}
         self._lease = session.lease
         self._release_at = 0.0
+        # What each monthly cap leaves, by agent, as housekeeping last read it.
+        self.caps_left: dict[str, int] = {}
+        self._once_limited: set[int] = set()
+
+    def left(self, served: ServedBatch) -> int | None:
+        """What the tightest of a batch's ceilings leaves, or None if it has none."""
+        if served.batch.budget is None and not self.caps_left:
+            return None
+        return caps.least_left(served.batch, served.tally, self.caps_left)
 
     def of(self, batch: int) -> LocalBudget:
         self._follow_lease()
@@ -140,9 +151,12 @@ class LocalBudgets:
         """Return what other workers may need, and wake the calls that money has come free for."""
         self._follow_lease()
         for batch, budget in self._budgets.items():
-            budget.return_surplus(served.money_left if (served := roster.get(batch)) else 0)
-        # A call may have been put back for want of money just as its budget was raised.
-        budgeted = {served.batch.id: served.money_left for served in roster if served.batch.budget}
+            budget.return_surplus(self.left(served) if (served := roster.get(batch)) else 0)
+        # A call may have been put back for want of money just as its ceiling was raised or lifted.
+        money = {served.batch.id: self.left(served) for served in roster}
+        limited = (id for id, left in money.items() if left is not None)
+        self._once_limited = money.keys() & {*self._once_limited, *limited}
+        budgeted = {id: _ANY if money[id] is None else money[id] for id in self._once_limited}
         if budgeted and time.monotonic() >= self._release_at:
             self._release_at = time.monotonic() + _RELEASE_INTERVAL
             await self._session.write(schedule.release_affordable, budgeted)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from turnmill.agents.definition import Definition
-from turnmill.ledger import batches
-from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger import batches, caps
+from turnmill.ledger.batches import BatchOptions, StoredBatch
 from turnmill.ledger.reports import StepGroup
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS
-from turnmill.providers import Usage, tariff
+from turnmill.providers import Usage
 
 # What a row is taken to cost, in worst-case calls, until one has ended.
 _FIRST_GUESS = 3
@@ -30,35 +30,55 @@ def fair_shares(capacity: int, demands: Mapping[int, tuple[int, int]]) -> dict[i
     return shares
 
 
-def first_reservation(definition: Definition, economy: bool) -> int:
-    """About what a call must reserve, before any has been made."""
+def first_reservation(definition: Definition, options: BatchOptions) -> int:
+    """About what a call must reserve with its agent's own `max_tokens`."""
     costs = [0]
     for member in definition.members.values():
-        if member.setup and (prices := tariff(member.setup.model)):
-            costs.append(prices.cost(Usage(output_tokens=member.max_tokens), economy=economy))
-    return max(costs)
+        if member.setup and (prices := definition.tariff(member.setup.model)):
+            output = Usage(output_tokens=member.max_tokens)
+            costs.append(prices.worst(output, economy=options.economy))
+    return int(max(costs) * options.margin)
 
 
-def affordable(budget: int, tally: Tally, reservation: int) -> int:
-    """How many rows the rest of a budget can see through to their end, but at least one.
+def affordable(left: int, tally: Tally, reservation: int, in_full: int = 0) -> int:
+    """How many rows the money `left` can see through to their end, but at least one.
 
     The window narrows as the money runs out, so the last of it goes to finishing started rows.
+    Calls reserve about `reservation`, and `in_full` after a reply has been cut.
     """
+    in_full = max(in_full, reservation)
+    spare = left - (in_full - reservation)
+    return max(1, spare // max(1, reservation + _row_cost(tally, reservation)))
+
+
+def _row_cost(tally: Tally, reservation: int) -> int:
     # Where a server reports no usage, all that a row costs is booked as lost.
-    typical = tally.spent if tally.unpriced else tally.cost
-    per_row = typical // tally.ended if tally.ended else _FIRST_GUESS * reservation
-    return max(1, (budget - tally.spent) // max(1, reservation + per_row))
+    if tally.unpriced and tally.ended:
+        return tally.spent // tally.ended
+    if not tally.sampled:
+        return (
+            tally.cost // tally.ended if tally.cost and tally.ended else _FIRST_GUESS * reservation
+        )
+    # Short rows end first, and failed ones may have cost more than any answer.
+    return 3 * max(tally.sampled_cost // tally.sampled, tally.cost // max(1, tally.started)) // 2
 
 
-def size(batch: StoredBatch, tally: Tally, reservation: int) -> int:
+def unfinished(batch: StoredBatch, tally: Tally) -> int:
+    """How many rows of a batch could be running now, given workers and money enough."""
+    return tally.running + (0 if batch.options.rehearsal else batch.total - tally.started)
+
+
+def size(
+    batch: StoredBatch, tally: Tally, left: int | None, reservation: int, in_full: int = 0
+) -> int:
     """How many rows of a batch could be running now, given workers enough."""
-    rows = tally.running + (0 if batch.options.rehearsal else batch.total - tally.started)
-    return rows if batch.budget is None else min(rows, affordable(batch.budget, tally, reservation))
+    rows = unfinished(batch, tally)
+    return rows if left is None else min(rows, affordable(left, tally, reservation, in_full))
 
 
-def startable(batch: StoredBatch, tally: Tally, reservation: int) -> int:
+def startable(batch: StoredBatch, tally: Tally, left: int | None, reservation: int) -> int:
     """How many more rows of a batch could start now."""
-    return max(0, size(batch, tally, reservation) - tally.running)
+    return max(0, size(batch, tally, left, reservation) - tally.running)
 
 
 def is_stalled(groups: Iterable[StepGroup]) -> bool:
@@ -71,7 +91,8 @@ def has_room(tx: Transaction, batch: StoredBatch, tally: Tally) -> bool:
 
     Workers and `status` both go by this, so that a batch is said to have stopped only when it has.
     """
-    if batch.budget is None:
-        return False
-    reservation = first_reservation(batches.definition(tx, batch.id), batch.options.economy)
-    return startable(batch, tally, reservation) > 0
+    left = caps.least_left(batch, tally, caps.left(tx))
+    if left is None:
+        return True
+    reservation = first_reservation(batches.definition(tx, batch.id), batch.options)
+    return startable(batch, tally, left, reservation) > 0

@@ -1,4 +1,4 @@
-"""Sending a batch's model calls through Message Batches, in waves.
+"""Sending a batch's model calls through the providers' batch APIs, in waves.
 
 One worker at a time sends a batch's waves. Two that overlap do no harm: the ledger lets only one of
 them begin a wave, and accepts each result once.
@@ -6,30 +6,30 @@ them begin a wave, and accepts each result once.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import accumulate, takewhile
 
 from turnmill.errors import DefinitionError, TurnmillError
-from turnmill.ledger import allowances, leases, reports, waves
+from turnmill.ledger import leases, reports, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.waves import Wave
-from turnmill.ledger.work import Commit, StoredStep, Wait
-from turnmill.orchestrator.economy.collector import AT_ONCE, Collector, custom_id
-from turnmill.orchestrator.model_calls import prepare
+from turnmill.orchestrator.economy.collector import Collector, custom_id
+from turnmill.orchestrator.economy.doubt import Search
+from turnmill.orchestrator.economy.load import gather_load
 from turnmill.orchestrator.retries import Outage
 from turnmill.orchestrator.runtime import Runtime
-from turnmill.orchestrator.served import ServedBatch
-from turnmill.providers import MessageBatches, ProviderError
+from turnmill.orchestrator.served import ModelBinding, ServedBatch
+from turnmill.providers import Client, ProviderError
+from turnmill.providers.batch_apis import MOST_REQUESTS, batch_api
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS = MessageBatches.MAX_REQUESTS
-_MOST_BYTES = 64_000_000
 _QUIET_FOR = 0.5
 _GATHER_AT_MOST = 60.0
+_FULL_QUEUE_WAIT = 60.0
 _PATIENCE_IF_NEVER_REACHED = 2.0
 
 
@@ -37,7 +37,9 @@ class WaveSender:
     def __init__(self, runtime: Runtime, served: ServedBatch) -> None:
         self._runtime, self._session, self._served = runtime, runtime.session, served
         self._batch = served.batch.id
-        self._collector = Collector(runtime, served)
+        self._collector, self._search = Collector(runtime, served), Search(runtime.session)
+        # How many requests may be out at once, after a provider has said that its queue is full.
+        self._most_queued = math.inf
         self._ask_at: dict[str, float] = {}
         self._failing_since: dict[str, float] = {}
         self._pool_size = 0
@@ -61,23 +63,25 @@ class WaveSender:
             await asyncio.sleep(max(rest, min(5, 5 * (time.monotonic() - began))))
 
     async def _round(self) -> None:
-        alive, open_waves, pool_size, moving = await self._session.read(self._survey)
+        alive, known, pool_size, moving = await self._session.read(self._survey)
         me, leader = self._session.lease, min(alive, default=None)
-        for wave in open_waves:
+        open_waves = [wave for wave in known if not wave.given_up]
+        queued = sum(wave.requests for wave in open_waves)
+        for wave in known:
             # Only the worker that is creating a wave knows when it has stopped trying.
             keeper = wave.keeper if wave.remote_id is None and wave.keeper in alive else leader
             if keeper == me and time.monotonic() >= self._ask_at.get(wave.id, 0):
                 age = time.time() - wave.created_at
                 self._ask_at[wave.id] = time.monotonic() + min(60, age / 10)
                 with self._trying(wave.id):
-                    await self._collector.follow(self._api(wave.account), wave)
+                    await self._follow(wave, queued)
         # Each wave may take hours, so wait for the steps that are about to join it.
         quiet = not moving and pool_size == self._pool_size
         self._pool_size = pool_size
         if leader != me or not pool_size or not all(wave.remote_id for wave in open_waves):
             self._gathering_since = time.monotonic()
         elif quiet or time.monotonic() - self._gathering_since > _GATHER_AT_MOST:
-            await self._launch(bool(open_waves))
+            await self._launch(queued)
             self._gathering_since = time.monotonic()
 
     def _survey(self, tx: Transaction) -> tuple[set[str], list[Wave], int, bool]:
@@ -88,61 +92,50 @@ class WaveSender:
         moving = any(group.reason in (None, "due") for group in groups)
         return alive, waves.of_batch(tx, self._batch), pool_size, moving
 
-    async def _launch(self, others_open: bool) -> None:
-        session = self._session
-        account, bodies, terms = await self._encode(await self._affordable(others_open))
-        if not account:
+    async def _follow(self, wave: Wave, queued: int) -> None:
+        binding, client = self._route_of(wave)
+        api = batch_api(client)
+        if wave.remote_id is None:
+            await self._search.look_for(api, wave)
             return
-        wave = await session.write(waves.begin, session.lease, self._batch, account, terms)
+        remote = await api.retrieve(wave.remote_id)
+        if wave.given_up and remote.ended:
+            await self._collector.pay_for(api, wave, remote, binding.sizing.pricing)
+        elif wave.given_up:
+            with suppress(ProviderError):  # It is being cancelled already, or has just ended.
+                await api.cancel(remote.id)
+        elif error := remote.refusal:
+            await self._session.write(waves.close, wave)
+            self._most_queued = max(1, queued // 2)
+            # Where a single request has no room, others fill the queue, and only waiting helps.
+            if error.kind != "throttled" or queued == 1:
+                error.retry_after = _FULL_QUEUE_WAIT
+                raise error
+        elif remote.ended:
+            await self._collector.collect(api, wave, remote)
+            self._most_queued = self._most_queued * 1.25 + 1
+
+    async def _launch(self, queued: int) -> None:
+        session, most = self._session, int(min(MOST_REQUESTS, self._most_queued - queued))
+        load = await gather_load(self._runtime, self._served, most, others_open=queued > 0)
+        if not load.client:
+            return
+        account = waves.account_of(load.client.account, load.client.model.name)
+        wave = await session.write(waves.begin, session.lease, self._batch, account, load.seats)
         if not wave:
             return
-        api = self._api(account)
-        with self._trying("creation", not (others_open or self._served.tally.model_calls)):
+        api, bodies = batch_api(load.client), load.bodies.items()
+        with self._trying("creation", not (queued or self._served.tally.model_calls)):
             try:
-                remote_id = await api.create({custom_id(wave, id): b for id, b in bodies.items()})
+                remote_id = await api.create({custom_id(wave, id): b for id, b in bodies}, wave.id)
             except ProviderError as error:
-                if error.unreachable or not (error.maybe_billed or error.kind == "transient"):
+                if not error.maybe_billed:
                     await session.write(waves.withdraw, wave)
                 raise
         if not await session.write(waves.resolve, wave, remote_id):
             # It was called off meanwhile, by somebody who could not know its id.
             with suppress(ProviderError):
                 await api.cancel(remote_id)
-
-    async def _affordable(self, others_open: bool) -> list[StoredStep]:
-        """The front of the pool, as far as the budget reaches."""
-        pool = (await self._session.read(waves.pooled, self._batch))[:MOST_ROWS]
-        money = await self._session.read(allowances.unclaimed, self._batch)
-        if money is None:
-            return pool
-        fits = sum(1 for _ in takewhile(money.__ge__, accumulate(s.reserved for s in pool)))
-        if not fits and not others_open and (self._served.money_left or 0) <= money:
-            short = (step for step in pool if step.reserved > money)
-            commits = (Commit(step, Wait("budget", needs=step.reserved)) for step in short)
-            await asyncio.gather(
-                *(self._runtime.commit(self._served, commit) for commit in commits)
-            )
-        return pool[:fits]
-
-    async def _encode(
-        self, pool: list[StoredStep]
-    ) -> tuple[str | None, dict[str, bytes], dict[str, bytes]]:
-        """As many requests to one account as a wave holds, and the terms of each."""
-        account, bodies, terms, size = None, {}, {}, 0
-        for start in range(0, len(pool), AT_ONCE):
-            some = [step.id for step in pool[start : start + AT_ONCE]]
-            for step, history in await self._session.read(waves.with_histories, some):
-                call = await prepare(self._session, self._served, step.id, history)
-                if call is None or call.worst > step.reserved:
-                    # The code has changed since it joined the pool.
-                    await self._runtime.commit(self._served, Commit(step, Wait("due", 0)))
-                    continue
-                own = self._runtime.connections.client(call.binding).account
-                if (account := account or own) == own:
-                    bodies[step.id], terms[step.id] = call.request.body, call.ask.terms
-                    if (size := size + len(call.request.body)) > _MOST_BYTES:
-                        return account, bodies, terms
-        return account, bodies, terms
 
     @contextmanager
     def _trying(self, what: str, never_reached: bool = False) -> Iterator[None]:
@@ -151,7 +144,7 @@ class WaveSender:
             yield
         except ProviderError as error:
             if what not in self._failing_since:
-                log.warning("A Message Batch of %s is held up: %s", self._served.batch.name, error)
+                log.warning("A wave of %s is held up: %s", self._served.batch.name, error)
             failing_for = time.monotonic() - self._failing_since.setdefault(what, time.monotonic())
             absent = never_reached and error.unreachable
             patience = _PATIENCE_IF_NEVER_REACHED if absent else Outage.PATIENCE
@@ -160,12 +153,13 @@ class WaveSender:
             raise
         self._failing_since.pop(what, None)
 
-    def _api(self, account: str) -> MessageBatches:
+    def _route_of(self, wave: Wave) -> tuple[ModelBinding, Client]:
         for binding in self._served.bindings.values():
-            if (client := self._runtime.connections.client(binding)).account == account:
-                return MessageBatches(client)
+            client = self._runtime.connections.client(binding)
+            if wave.went_to(client.account, client.model.name):
+                return binding, client
         raise DefinitionError(
-            "A Message Batch of this batch was sent with another key or address. "
+            "A wave of this batch was sent with another key or address. "
             "Use that one until it has ended."
         )
 

@@ -7,7 +7,9 @@ from turnmill.ledger import ids
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.work import Commit, End, StoredStep, Take, Wait
 from turnmill.orchestrator import retries
-from turnmill.orchestrator.model_calls import PreparedCall, answered, prepare
+from turnmill.orchestrator.budget.overruns import mind_overrun
+from turnmill.orchestrator.budget.sizing import Resize
+from turnmill.orchestrator.model_calls import PreparedCall, answered, billed, prepare, sized
 from turnmill.orchestrator.model_failures import failed
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
@@ -25,7 +27,10 @@ async def infer(runtime: Runtime, served: ServedBatch, id: str, crashes: int) ->
     if not seen or not seen.history:
         return False
     try:
-        call = await prepare(runtime.session, served, id, seen.history, kept)
+        call = await prepare(runtime, served, seen.step, seen.history, kept)
+    except DefinitionError as error:
+        await runtime.roster.pause(served, Pause("provider", str(error)))
+        return False
     except Exception as error:
         # An unclaimed step counts no crashes, so it would otherwise be rung for without end.
         why = f"The request could not be built: {raised(error).text}"
@@ -39,10 +44,13 @@ async def infer(runtime: Runtime, served: ServedBatch, id: str, crashes: int) ->
     except DefinitionError as error:
         await runtime.roster.pause(served, Pause("provider", str(error)))
         return False
-    try:
-        return await _through_gate(runtime, served, id, call, client)
-    except Unaffordable:
-        return await runtime.commit(served, Commit(seen.step, Wait("budget", needs=call.worst)))
+    while True:
+        try:
+            return await _through_gate(runtime, served, id, call, client)
+        except Resize:
+            call = sized(served, call)
+        except Unaffordable:
+            return await runtime.commit(served, Commit(seen.step, Wait("budget", needs=call.worst)))
 
 
 async def _through_gate(
@@ -57,6 +65,7 @@ async def _through_gate(
         gate.spent = call.worst
         commit = await _send(runtime, served, work.step, call, client, gate)
         gate.return_permit()
+        await mind_overrun(runtime, served, commit)
         accepted = await runtime.commit(served, commit, call.replay)
         gate.spent = commit.lost + ((commit.bill and commit.bill.cost) or 0)
         return accepted
@@ -79,7 +88,10 @@ async def _send(
         if gate.limiter.failed(gate.need, error):
             # It was too large for the quota, which is this row's trouble and not the fleet's.
             error.kind = "transient"
-        return await failed(runtime.roster, served, step, call.binding, error)
-    gate.limiter.answered(gate.need, response, time.time() - started_at)
+        commit = await failed(runtime.roster, served, step, call.binding, error)
+        return billed(commit, call.binding, error)
+    seconds = time.time() - started_at
+    gate.limiter.answered(gate.need, response, seconds)
+    call.binding.sizing.timed(response.limits, seconds)
     served.outages[call.binding.address].succeeded()
     return answered(step, call, response, started_at)

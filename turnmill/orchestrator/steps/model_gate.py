@@ -1,6 +1,8 @@
 """What a model call holds while it is out: money, a permit from the limiter, and a slot."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 
 from turnmill.orchestrator.budget.local import LocalBudget
 from turnmill.orchestrator.model_calls import PreparedCall
@@ -33,11 +35,12 @@ class ModelGate:
         self.lease, self.limiter, self.need = budget.lease, limiter, _need(served, call)
         self._tasks, self._budget, self._batch = tasks, budget, served.batch
         self._step, self._worst, self._turn = step, call.worst, call.replay.turn
+        self._call = call
         self._has_permit = self._has_slot = False
 
     async def __aenter__(self) -> "ModelGate":
         if not self._budget.try_reserve(self._worst):
-            with self._tasks.parking(self._step):
+            async with self._parking():
                 if not await self._budget.reserve(self._worst, self._turn):
                     raise Unaffordable
         try:
@@ -64,12 +67,20 @@ class ModelGate:
         """False if the permit went stale in the wait for the slot."""
         batch = self._batch
         if not self.limiter.try_acquire(self.need, batch.id):
-            with self._tasks.parking(self._step):
+            async with self._parking():
                 await self.limiter.acquire(self.need, batch.id, batch.priority, self._turn)
         self._has_permit, permitted_at = True, time.monotonic()
         await self._tasks.slot().take()
         self._has_slot = True
         return time.monotonic() - permitted_at <= _PERMIT_LASTS
+
+    @asynccontextmanager
+    async def _parking(self) -> AsyncIterator[None]:
+        call = self._call
+        resizing = call.binding.sizing.waiting(call.request, self._turn)
+        with self._tasks.parking(self._step):
+            async with nullcontext() if call.after_cut else resizing:
+                yield
 
     def _release(self) -> None:
         self.return_permit()

@@ -1,0 +1,26 @@
+"""Which batch API serves a model."""
+
+from turnmill.providers.anthropic_batches import MessageBatches
+from turnmill.providers.batches import BatchAPI
+from turnmill.providers.client import Client
+from turnmill.providers.model import Model
+from turnmill.providers.openai_batches import FileBatches
+
+_BY_PREFIX: dict[str, type[MessageBatches | FileBatches]] = {
+    "anthropic": MessageBatches,
+    "openai": FileBatches,
+    "openai-chat": FileBatches,
+}
+MOST_REQUESTS = max(MessageBatches.max_requests, FileBatches.max_requests)
+
+
+def has_batch_api(model: Model) -> bool:
+    return model.name.partition(":")[0] in _BY_PREFIX
+
+
+def batch_api(client: Client) -> BatchAPI:
+    return _BY_PREFIX[client.model.name.partition(":")[0]](client)
+
+
+def max_requests(model: Model) -> int:
+    return _BY_PREFIX[model.name.partition(":")[0]].max_requests
