@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from turnmill.rows import Result as Result
     from turnmill.tools import ToolContext as ToolContext
     from turnmill.tools import ToolError as ToolError
+    from turnmill.tools import on_worker_start as on_worker_start
+    from turnmill.tools import on_worker_stop as on_worker_stop
     from turnmill.tools import tool as tool
 
 # Imported on first use, so that the command line starts quickly.
@@ -50,7 +52,7 @@ _MODULES = {
     "memory": "Memory MemoryStore",
     "providers": "Model Price",
     "rows": "Result",
-    "tools": "ToolContext ToolError tool",
+    "tools": "ToolContext ToolError on_worker_start on_worker_stop tool",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -46,27 +46,17 @@ def test_marks_inside_a_value_are_its_own(wrap):
         'Either {"urgent": true} or {"urgent": false}.',
         '```json\n{"urgent": true}\n```\nor\n```json\n{"urgent": false}\n```',
         '{"ticket": {"urgent": true}',
-        '<think>{"urgent": true}',
         '<think>{"urgent": true}</think>',
         '{"urgent": true, "score": NaN}',
         '{"urgent": true, "score": "inf"}',
         '{"urgent": true, "score": 1e999}',
         "[" * 5000,
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_what_is_ambiguous_unfinished_or_not_finite_is_sent_back(reply):
     with pytest.raises(InvalidAnswer):
         triage.parse(reply)
-
-
-def test_thinking_is_no_part_of_a_text_answer():
-    text = Output(None, "a")
-    assert text.parse("\n<think>\nhm\n</think>\n\nBug") == "Bug"
-    assert text.parse("The tag <think> is </think> odd.") == "The tag <think> is </think> odd."
-    assert text.best_of("<think>hm</think>") is None
-    with pytest.raises(InvalidAnswer, match="empty"):
-        text.parse("<think>hm</think>\n")
 
 
 def test_a_list_sent_as_text_is_decoded_and_text_stays_text():

@@ -1,6 +1,12 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
 import turnmill
 from turnmill import Agent, Memory, MemoryStore, tool
-from turnmill.guardrails import injection
+from turnmill.guardrails import injection, personal_data
 from turnmill.simulator import call
 
 
@@ -54,3 +60,41 @@ def test_a_row_fails_rather_than_go_on_without_its_memory(stage):
     error = turnmill.run(agent, ["Hello"]).result(1).error
     assert error.kind == "memory" and "no-such-model" in error.message
     assert simulator.stats.calls == 0
+
+
+def test_notes_are_recalled_before_each_call_and_told_once(stage):
+    store = MemoryStore()
+    store.add("Parcels to Norway take nine days.")
+    store.add("Batteries may not travel by air.")
+
+    @tool(read_only=True)
+    def contents() -> str:
+        """List the parcel."""
+        os.chdir("elsewhere" if Path("elsewhere").exists() else ".")
+        return "Lithium batteries for a flight."
+
+    Path("elsewhere").mkdir()
+    simulator = stage.simulate(
+        lambda c: "Done." if c.turn == 2 else call("contents"), thinking=True
+    )
+    agent = Agent("a", tools=[contents], memory=Memory(recall="each_call", top=1))
+    result = turnmill.run(agent, ["When will my order reach Oslo?"]).result(1)
+    assert (result.output, result.tool_calls) == ("Done.", 2)
+    sent = [json.dumps(request.body) for request in simulator.requests]
+    assert [each.count("nine days") for each in sent] == [1, 1, 1]
+    assert [each.count("by air") for each in sent] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("guardrails", [[], [personal_data(on="output")]])
+def test_each_finished_exchange_is_stored_as_it_was_released(stage, guardrails):
+    stage.simulate(lambda c: "" if c.prompt.startswith("Fail") else "Write to ada@example.com.")
+    memory = Memory("customer-{id}", store_exchanges=True, min_score=-1)
+    MemoryStore().add("She has a cat.", namespace="customer-1")
+    agent = Agent("a", memory=memory, guardrails=guardrails)
+    rows = [{"id": 1, "prompt": "Who handles refunds?"}, {"id": 2, "prompt": "Fail."}]
+    done, failed = turnmill.run(agent, rows).results()
+    assert (done.status, done.tool_calls, failed.status) == ("succeeded", 0, "failed")
+    assert ("ada@" in done.output) == (not guardrails)
+    found = MemoryStore().search("refunds", namespaces=["customer-1", "customer-2"])
+    exchange = f"Asked: Who handles refunds?\nAnswered: {done.output}"
+    assert [match.text for match in found] == [exchange, "She has a cat."]

@@ -13,9 +13,10 @@ from turnmill.agents.guards import Guards
 from turnmill.agents.loop import agent_loop
 from turnmill.agents.member import SUMMARISER, AnyAgent, OutputT
 from turnmill.agents.moves import Call, Delegate, Opening, Program, Run
-from turnmill.agents.opening import RECALL, LongTermMemory, read_history
+from turnmill.agents.opening import read_history
 from turnmill.agents.output import Output
 from turnmill.agents.prompts import Prompt, PromptSource
+from turnmill.agents.recall import RECALL, LongTermMemory
 from turnmill.agents.summariser import Summariser
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
@@ -99,10 +100,9 @@ class Agent(AnyAgent[OutputT]):
             enforced="all",
         )
         self._offered = [spec.name for spec in self.setup.tools]
-        self.guards = Guards(guardrails, name, self._offered)
+        self.guards = Guards(guardrails, name, {each: offered.get(each) for each in self._offered})
         self.guardrails = self.guards.every
-        recall = {RECALL: memory.recall} if memory and memory.recall else {}
-        self.tools = offered | recall | self.guards.tools
+        self.tools = offered | (memory.steps if memory else {}) | self.guards.tools
         writer = self.setup.model if isinstance(summarise, bool) else _model(summarise)
         self.members = {SUMMARISER: Summariser(writer), **self.guards.members}
 

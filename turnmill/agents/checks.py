@@ -9,6 +9,7 @@ from turnmill import codec
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Call, Delegate, Done, StepMove
 from turnmill.agents.prompts import as_text
+from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.tools import Tool, ToolContext, ToolResult
 
@@ -61,6 +62,10 @@ class Guardrail:
         self.tools: Mapping[str, Tool] = {}
         self.members: Mapping[str, AnyAgent[object]] = {}
 
+    def tools_for(self, guarded: Mapping[str, Tool | None]) -> Mapping[str, Tool]:
+        """`tools`, for an agent whose model may make these calls."""
+        return self.tools
+
     def covers(self, tool: str | None) -> bool:
         return tool is None or self.only is None or tool in self.only
 
@@ -94,51 +99,67 @@ def guardrail(
     if callable(on):
         raise DefinitionError('@guardrail must say where it looks, as in @guardrail(on="input").')
 
-    def define(function: Callable[..., Any]) -> Guardrail:
-        made = Guardrail(name or function.__name__, on, tools)
-        runner = _runner(made.name, function)
-        tool = Tool(
-            runner,
-            name=made.name,
+    return lambda function: _Function(name or function.__name__, on, tools, function, timeout)
+
+
+class _Function(Guardrail):
+    def __init__(
+        self,
+        name: str,
+        on: Points,
+        tools: Collection[str] | None,
+        function: Callable[..., Any],
+        timeout: float,
+    ) -> None:
+        super().__init__(name, on, tools)
+        self._function, self._timeout = function, timeout
+        self._wanted = list(inspect.signature(function).parameters)
+        if unknown := [each for each in self._wanted if each not in _OFFERED]:
+            raise DefinitionError(
+                f"Guardrail {name} takes `{unknown[0]}`. Choose from: {', '.join(_OFFERED)}."
+            )
+        self.tools = self.tools_for({})
+
+    def tools_for(self, guarded: Mapping[str, Tool | None]) -> Mapping[str, Tool]:
+        def begin(
+            row: Json, point: str, tool: Any, sent: Any
+        ) -> tuple[Any, Callable[[Any], ToolResult]]:
+            # Validation is the user's code, so it belongs in the check's step and not in a replay.
+            called = guarded.get(tool) if point == "call" else None
+            value, resend = called.view(sent) if called else (sent, lambda rewritten: rewritten)
+            offered = zip(_OFFERED, (as_text(value), value, tool, point, row), strict=True)
+            verdict = self._function(
+                **{key: given for key, given in offered if key in self._wanted}
+            )
+            return verdict, lambda verdict: _recorded(verdict, resend)
+
+        def plain(context: ToolContext, point: str, tool: Any, value: Any) -> ToolResult:
+            verdict, record = begin(context.row, point, tool, value)
+            return record(verdict)
+
+        async def awaited(context: ToolContext, point: str, tool: Any, value: Any) -> ToolResult:
+            verdict, record = begin(context.row, point, tool, value)
+            return record(await verdict)
+
+        check = Tool(
+            awaited if inspect.iscoroutinefunction(self._function) else plain,
+            name=self.name,
             description="A check.",
             internal=True,
             read_only=True,
-            timeout=timeout,
-            reads_row="row" in inspect.signature(function).parameters,
+            timeout=self._timeout,
+            reads_row="row" in self._wanted,
         )
-        tool.name = made.key
-        made.tools = {made.key: tool}
-        return made
-
-    return define
+        check.name = self.key
+        return {self.key: check}
 
 
-def _runner(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    wanted = list(inspect.signature(function).parameters)
-    if unknown := [each for each in wanted if each not in _OFFERED]:
-        raise DefinitionError(
-            f"Guardrail {name} takes `{unknown[0]}`. Choose from: {', '.join(_OFFERED)}."
-        )
-
-    def check(context: ToolContext, point: str, tool: Any, value: Any) -> Any:
-        offered = zip(_OFFERED, (as_text(value), value, tool, point, context.row), strict=True)
-        return function(**{key: given for key, given in offered if key in wanted})
-
-    def plain(context: ToolContext, point: str, tool: Any, value: Any) -> ToolResult:
-        return _recorded(check(context, point, tool, value))
-
-    async def awaited(context: ToolContext, point: str, tool: Any, value: Any) -> ToolResult:
-        return _recorded(await check(context, point, tool, value))
-
-    return awaited if inspect.iscoroutinefunction(function) else plain
-
-
-def _recorded(verdict: object) -> ToolResult:
+def _recorded(verdict: object, resend: Callable[[Any], Any]) -> ToolResult:
     match verdict:
         case None:
             return ToolResult("allow")
         case Rewrite(value):
-            said = {"rewrite": value}
+            said = {"rewrite": resend(value)}
         case Block(reason) | Review(reason):
             said = {type(verdict).__name__.lower(): str(reason)}
         case _:

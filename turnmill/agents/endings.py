@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from turnmill.agents import recall
 from turnmill.agents.conversation import Conversation
 from turnmill.agents.moves import Asked, Failed, Finish, Program, Run
 from turnmill.agents.output import InvalidAnswer, Output
@@ -17,10 +18,12 @@ NOT_AN_ANSWER = {
 _ANY = Output(None, "")
 
 
-def answered(agent: "Agent[Any]", run: Run, asked: Asked) -> Program:
+def answered(agent: "Agent[Any]", run: Run, talk: Conversation, asked: Asked) -> Program:
     """Raises InvalidAnswer."""
     if seen := agent.guards.seen_answer(run):
         answer = seen.value
+    elif stored := recall.stored_exchange(run):
+        answer = stored["answer"]
     else:
         answer = agent.output.parse(asked.reply.text)
         if run.upcoming:
@@ -28,6 +31,8 @@ def answered(agent: "Agent[Any]", run: Run, asked: Asked) -> Program:
             raise InvalidAnswer("The answer was not accepted.")
     if agent.guards.at["output"]:
         answer = (yield from agent.guards.release(answer, agent.output, [asked.place])).value
+    if recall.STORE in agent.tools:
+        return (yield from recall.store_exchange(talk.task, answer))
     return Finish(answer)
 
 

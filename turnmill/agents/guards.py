@@ -1,6 +1,6 @@
 """Putting values through an agent's guardrails, one after another."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,13 +33,16 @@ async def _release(point: str, tool: Any, value: Any) -> None:
 
 
 class Guards:
-    def __init__(self, given: Iterable[Guardrail], owner: str, tools: Collection[str]) -> None:
+    def __init__(
+        self, given: Iterable[Guardrail], owner: str, tools: Mapping[str, Tool | None]
+    ) -> None:
+        """`tools` has all that the model may call, with None for what is not a tool."""
         self.every = every = list(given)
         self.tools: dict[str, Tool] = {}
         self.members: dict[str, AnyAgent[object]] = {}
         for each in every:
             _check(each, owner, tools, taken=self.tools.keys() | self.members.keys())
-            self.tools.update(each.tools)
+            self.tools.update(each.tools_for(tools))
             self.members.update(each.members)
         if every:
             self.tools[REVIEW] = Tool(_release, internal=True, read_only=True)

@@ -1,5 +1,6 @@
 """Finding the agent that a command line names."""
 
+import ast
 import importlib
 import importlib.util
 import os
@@ -13,6 +14,7 @@ from typing import Any
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import DefinitionError, TurnmillError
 from turnmill.redaction import redact
+from turnmill.tools.django_support import set_up_django
 
 _NOT_THE_USERS = (
     f"{Path(__file__).parent.parent}{os.sep}",
@@ -20,6 +22,7 @@ _NOT_THE_USERS = (
     sysconfig.get_path("purelib"),
     "<frozen",
 )
+_run_here: set[str] = set()
 
 
 def load_agent(reference: str) -> AnyAgent[Any]:
@@ -44,25 +47,65 @@ def load_module(source: str) -> ModuleType:
         Path(source).is_file() or not all(map(str.isidentifier, source.split(".")))
     ):
         raise DefinitionError(f"{source} is neither a .py file nor a module. Name the agent first.")
-    # As with `python file.py`, the file can import its neighbours.
-    folder = str(Path(source).resolve().parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
     try:
-        return _run_file(Path(source).resolve()) if is_file else importlib.import_module(source)
+        if is_file:
+            return _run_file(Path(source).resolve())
+        _look_first_in(Path.cwd())
+        set_up_django()
+        return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise DefinitionError(f"{source} could not be loaded.\n{own_traceback(error)}") from None
 
 
+def _look_first_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
 def _run_file(path: Path) -> ModuleType:
+    # Not from cached bytecode, which misses an edit of the same size within the same second.
+    tree = ast.parse(path.read_bytes(), path)
+    package = _package_of(path, tree)
+    if not package:
+        _look_first_in(path.parent)  # As with `python file.py`, it can import its neighbours.
+    elif str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # Last, since a package may well hold a celery.py.
+    set_up_django()
     # A file called email.py must not take the place of the standard library's module.
     name = f"turnmill_user_{path.stem}"
+    if package:
+        parent = importlib.import_module(package)
+        name = package if path.stem == "__init__" else f"{package}.{path.stem}"
+        # The application has imported it, and must not get a second copy of what it defines.
+        if name in sys.modules and name not in _run_here:
+            return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Not from cached bytecode, which misses an edit of the same size within the same second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    _run_here.add(name)
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    if package:
+        vars(parent).setdefault(path.stem, module)
     return module
+
+
+def _package_of(path: Path, tree: ast.Module) -> str | None:
+    """The package that the file is in, made importable, unless another has that name."""
+    # Relative imports show a package even where no __init__.py does.
+    levels = (node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    least, root = max(levels, default=0), path.parent
+    names: list[str] = []
+    while root.name.isidentifier() and (len(names) < least or (root / "__init__.py").is_file()):
+        names.insert(0, root.name)
+        root = root.parent
+    if not names or not path.stem.isidentifier():
+        return None
+    top = root / names[0]
+    if not importlib.util.find_spec(names[0]):
+        _look_first_in(root)
+    found = importlib.util.find_spec(names[0])
+    places = (found and found.submodule_search_locations) or ()
+    return ".".join(names) if any(Path(place).resolve() == top for place in places) else None
 
 
 def own_traceback(error: BaseException) -> str:

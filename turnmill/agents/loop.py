@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from turnmill.agents import endings, tool_calls
+from turnmill.agents import endings, recall, tool_calls
 from turnmill.agents.conversation import Conversation
 from turnmill.agents.moves import Ask, Asked, Done, Finish, Moves, Program, Run
 from turnmill.agents.opening import begin
@@ -28,7 +28,7 @@ def agent_loop(agent: "Agent[Any]", run: Run) -> Program:
         if is_due(agent, run, talk):
             yield from summarise(agent, talk)
 
-        note = CLOSING if closing else talk.note
+        note = "\n\n".join(filter(None, [talk.note, CLOSING if closing else None])) or None
         asked: Asked = yield Ask(talk.messages, room, note, closing, room < agent.max_tokens)
         reply = talk.hear(asked)
 
@@ -40,9 +40,11 @@ def agent_loop(agent: "Agent[Any]", run: Run) -> Program:
             return Finish(None, reply.stop, endings.NOT_AN_ANSWER[reply.stop], [asked.place])
         if reply.stop == "tools":
             talk.observe((yield from _use_tools(agent, run, talk, reply.calls)))
+            if agent.memory and agent.memory.recalls_each_call:
+                talk.note = yield from recall.further_notes(agent, talk)
         elif reply.stop == "answer":
             try:
-                return (yield from endings.answered(agent, run, asked))
+                return (yield from endings.answered(agent, run, talk, asked))
             except InvalidAnswer as problem:
                 if talk.corrections == MAX_CORRECTIONS:
                     return agent.guards.refuse(problem, [asked.place])

@@ -13,8 +13,6 @@ from turnmill.errors import DefinitionError
 from turnmill.tools.arguments import decode_at, is_finite, problem
 from turnmill.tools.results import raised
 
-# A server that does not know its model's format leaves the thinking in the text.
-_THINKING = re.compile(r"\s*<think>(?:.*?</think>\s*|.*)", re.DOTALL)
 _THOUGHT_END = re.compile(r"</think(?:ing)?>")
 
 
@@ -45,7 +43,6 @@ class Output:
 
     def parse(self, text: str) -> Any:
         """The answer as plain JSON data."""
-        text = _after_thinking(text)
         if not text.strip():
             raise InvalidAnswer("The answer is empty.")
         if self._adapter is None:
@@ -82,19 +79,13 @@ class Output:
         try:
             return self.parse(text)
         except InvalidAnswer:
-            said = _after_thinking(text)
-            return said if said.strip() else None
+            return text if text.strip() else None
 
     def load(self, stored: bytes) -> Any:
         """A stored answer as the user's type."""
         if self._adapter is None:
             return codec.loads(stored)
         return self._adapter.validate_json(stored, by_alias=True, by_name=True)
-
-
-def _after_thinking(text: str) -> str:
-    thinking = _THINKING.match(text)
-    return text[thinking.end() :] if thinking else text
 
 
 def _only_value(text: str, is_array: bool) -> str | None:

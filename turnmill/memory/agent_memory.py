@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, Literal
 
+from turnmill.agents.conversation import cut
 from turnmill.agents.prompts import BadRow, Prompt, PromptSource, as_text
+from turnmill.agents.recall import RECALL, STORE
 from turnmill.api.deployment import Deployment
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError, TurnmillError
@@ -12,12 +15,13 @@ from turnmill.memory.embedders import DEFAULT_EMBEDDER, Embedder
 from turnmill.memory.store import MAX_MATCHES, MemoryStore
 from turnmill.providers import Model
 from turnmill.rows import find_column
-from turnmill.tools import Tool, ToolContext, ToolError
+from turnmill.tools import Tool, ToolContext, ToolError, on_worker_start, on_worker_stop
 from turnmill.tools.options import ToolOptions
 
 _LONGEST_NOTE = 4000
 # The first call in a process may have to download the model.
 _TIMEOUT = 300
+_pinned: list[Deployment] = []
 
 
 class Memory:
@@ -27,9 +31,11 @@ class Memory:
         namespace: A template or a function of the row, such as "customer-{id}". The model cannot
             choose another.
         shared: More namespaces that every row may read, and none may add to.
-        recall: Add the best matches for the prompt to the prompt.
+        recall: Add the best matches for the prompt to the prompt. With "each_call", also tell the
+            model the new matches for each turn's calls and results.
         search: Give the model the tool `search_memory`.
         remember: Give the model the tool `remember`.
+        store_exchanges: Store the prompt and the answer of each run that succeeds.
         top: How many matches either gives.
         min_score: The least cosine that counts as a match.
         embedder: The model that the namespaces were embedded with.
@@ -40,29 +46,42 @@ class Memory:
         namespace: PromptSource = "default",
         *,
         shared: Sequence[str] = (),
-        recall: bool = True,
+        recall: bool | Literal["each_call"] = True,
         search: bool = False,
         remember: bool = False,
+        store_exchanges: bool = False,
         top: int = 5,
         min_score: float = 0.0,
         embedder: str | Model = DEFAULT_EMBEDDER,
     ) -> None:
         if not isinstance(top, int) or not 1 <= top <= MAX_MATCHES or not -1 <= min_score <= 1:
             raise DefinitionError(f"A Memory takes top=1 to {MAX_MATCHES}, and min_score=-1 to 1.")
+        if recall not in (True, False, "each_call"):
+            raise DefinitionError(
+                f'A Memory takes recall=True, False or "each_call", not {recall!r}.'
+            )
         self._namespace = Prompt(namespace, "a memory's namespace")
         self._shared = [shared] if isinstance(shared, str) else list(shared)
         self._top, self._min_score, self._embedder = top, min_score, embedder
         self.columns = self._namespace.fields
         template = namespace if isinstance(namespace, str) else None
         self.shape = [template, self._shared, Embedder(embedder).name]
+        self.recalls_each_call = recall == "each_call"
+        if self.recalls_each_call:
+            self.shape.append("each_call")
         common = ToolOptions(timeout=_TIMEOUT, reads_row=template is None or bool(self.columns))
         reading = common | ToolOptions(read_only=True)
-        self.recall = Tool(self._recall, internal=True, **reading) if recall else None
+        writing = common | ToolOptions(idempotent=True)
+        self.steps: dict[str, Tool] = {}
+        if recall:
+            self.steps[RECALL] = Tool(self._recall, internal=True, **reading)
+        if store_exchanges:
+            self.steps[STORE] = Tool(self._store_exchange, internal=True, **writing)
         self.tools: list[Tool] = []
         if search:
             self.tools.append(Tool(self.search_memory, **reading))
         if remember:
-            self.tools.append(Tool(self.remember, **common | ToolOptions(idempotent=True)))
+            self.tools.append(Tool(self.remember, **writing))
 
     def namespace_of(self, row: Json) -> str:
         for name in self.columns:
@@ -90,6 +109,12 @@ class Memory:
         self._store().add(note, namespace=self.namespace_of(context.row))
         return "Stored."
 
+    def _store_exchange(self, context: ToolContext, prompt: str, answer: Any) -> None:
+        """Store a finished exchange."""
+        asked, said = cut(prompt, _LONGEST_NOTE), cut(as_text(answer), _LONGEST_NOTE)
+        text = f"Asked: {asked}\nAnswered: {said}"
+        self._store().add(text, namespace=self.namespace_of(context.row))
+
     def _recall(self, context: ToolContext, query: str) -> str:
         """The matches for a query, one to a line."""
         names = [self.namespace_of(context.row), *self._shared]
@@ -104,10 +129,21 @@ class Memory:
         )
 
     def _store(self) -> MemoryStore:
-        deployment = Deployment.from_environment()
+        deployment = _pinned[0] if _pinned else Deployment.from_environment()
         file = Path(deployment.database_url.removeprefix("sqlite:///"))
         inode = file.stat().st_ino if deployment.database_url.startswith("sqlite") else None
         return MemoryStore(self._embedder, _kept(deployment, inode))
+
+
+@on_worker_start
+def _pin() -> None:
+    """A tool may change the process's folder, and the memories must not move with it."""
+    _pinned[:] = [Deployment.from_environment()]
+
+
+@on_worker_stop
+def _unpin() -> None:
+    _pinned.clear()
 
 
 @lru_cache(maxsize=1)

@@ -25,6 +25,7 @@ from turnmill.orchestrator.steps.infer import infer
 from turnmill.orchestrator.steps.reconcile import reconcile
 from turnmill.orchestrator.steps.tool import call_tool
 from turnmill.orchestrator.tasks import LiveTasks
+from turnmill.tools.hooks import lifespan
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class Worker:
         self._housekeeping = Housekeeping(self._runtime, self._membership, alarm, offer)
 
     async def start(self) -> None:
+        await lifespan.enter(self)
         # Importing an SDK takes seconds, which must not pass between a claim and its call.
         for _, member in (pair for agent in self._agents for pair in agent.walk()):
             if member.setup:
@@ -137,3 +139,4 @@ class Worker:
             self._runtime.budgets.close()
             await self._runtime.connections.close()
             self.session.close()
+            await lifespan.leave(self)

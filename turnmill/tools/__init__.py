@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnmill.tools.definition import ServerTool, Tool, Tools, flatten, tool
+from turnmill.tools.hooks import on_worker_start, on_worker_stop
 from turnmill.tools.results import ToolError, ToolResult, ToolUnavailable
 from turnmill.tools.workspace import PRIVATE, ToolContext, Workspace
 
@@ -19,6 +20,8 @@ __all__ = [
     "Tools",
     "Workspace",
     "flatten",
+    "on_worker_start",
+    "on_worker_stop",
     "tool",
 ]
 

@@ -15,7 +15,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
-from turnmill.tools import frameworks
+from turnmill.tools import django_support, frameworks
 from turnmill.tools.options import (
     DEFAULT_RETRIES,
     ToolOptions,
@@ -26,6 +26,7 @@ from turnmill.tools.options import (
 from turnmill.tools.results import ToolError, ToolResult, attempt, finish, raised
 from turnmill.tools.sources import Source, of_callable
 from turnmill.tools.threads import on_thread
+from turnmill.tools.views import as_data, resent
 from turnmill.tools.workspace import ToolContext
 
 P = ParamSpec("P", default=...)
@@ -138,6 +139,23 @@ class Tool(Generic[P, R]):
         except Exception as error:  # A user's own validator may raise anything.
             raise ToolError(f"{self.name} was not run. {raised(error).text}") from None
 
+    def view(self, arguments: Json) -> tuple[Json, Callable[[Any], Any]]:
+        """What the function would get, as JSON data, and how to send a rewrite of that instead.
+
+        Arguments that do not fit are given as they are.
+        """
+        try:
+            bound = self._source.arguments.bind(self.name, arguments)
+        except Exception:
+            return arguments, lambda rewritten: rewritten
+        seen, spellings = as_data(bound), self._source.arguments.spellings
+
+        def resend(rewritten: Any) -> Any:
+            fits = isinstance(rewritten, dict)
+            return resent(bound.sent, seen, rewritten, spellings) if fits else rewritten
+
+        return copy.deepcopy(seen), resend
+
     def needs_approval(self, bound: Json) -> bool:
         """Raises whatever the user's rule raises."""
         return self._rule(self._source.arguments.assumed | bound)
@@ -154,7 +172,7 @@ class Tool(Generic[P, R]):
             pending: Awaitable[Any] = self._run(values, context)
         else:
             try:
-                future = on_thread(attempt, self._source.invoke, self.function, values)
+                future = self._on_thread(values)
             except RuntimeError as error:
                 return ToolResult(f"{self.name} was not run: {error}.", "error")
             begun = await self._until(deadline, future)
@@ -181,8 +199,16 @@ class Tool(Generic[P, R]):
             call = invoke, self.function, values
             return await call_apart(*call, self._context, self._folder, self.timeout)
         if self._source.is_async:
+            if django_support.uses_django():
+                await django_support.refresh_async_connections()
             return invoke(self.function, values)
-        return await on_thread(attempt, invoke, self.function, values)
+        return await self._on_thread(values)
+
+    def _on_thread(self, values: Json) -> asyncio.Future[ToolResult | Awaitable[Any]]:
+        call = self._source.invoke, self.function, values
+        if django_support.uses_django():
+            return on_thread(attempt, django_support.with_healthy_connections, attempt, *call)
+        return on_thread(attempt, *call)
 
     async def _until(self, deadline: float, future: asyncio.Future[T]) -> T:
         timer = future.get_loop().call_at(deadline, self._expire, future)

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from turnmill.codec import Json
+from turnmill.tools.django_support import set_up_django
 from turnmill.tools.lifeline import tied
 from turnmill.tools.loops import run_alone
 from turnmill.tools.processes import child
@@ -75,6 +76,7 @@ def serve() -> None:
     os.dup2(2, 1)  # What the tool prints must not mix with its result.
     changes: dict[str, bytes | None] = {}
     try:
+        set_up_django()
         invoke, function, arguments, workspace = pickle.load(sys.stdin.buffer)
     except Exception as error:
         result = ToolResult(

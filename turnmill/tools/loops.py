@@ -15,9 +15,10 @@ def run_past_exits(loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> T:
     inside a tool's sub-task may. That task has failed all the same, and whoever awaits it is told.
     """
     future = asyncio.ensure_future(work, loop=loop)
+    future.add_done_callback(lambda _: loop.stop())
     while not future.done():
         with suppress(SystemExit, KeyboardInterrupt):
-            loop.run_until_complete(future)
+            loop.run_forever()
     return future.result()
 
 

@@ -26,6 +26,7 @@ from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.observer import Observer
 from turnmill.orchestrator.worker import Worker, offer_of
+from turnmill.tools.loops import run_past_exits
 from turnmill.workers import host
 from turnmill.workers.app import workers
 from turnmill.workers.brokers import MemoryBroker
@@ -69,7 +70,7 @@ def _host(pid: int) -> tuple[Intake, Mailbox, Future[BaseException | None]]:
     loop = uvloop.new_event_loop()
     for_ever = loop, loop.create_future()
     threading.Thread(
-        target=host.keep_turning, args=for_ever, name="turnmill-loop", daemon=True
+        target=run_past_exits, args=for_ever, name="turnmill-loop", daemon=True
     ).start()
     intake, ended = host.new_intake(loop), Future[BaseException | None]()
     ended.add_done_callback(lambda _: _host.cache_clear())

@@ -6,8 +6,9 @@ import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
-from turnmill.agents.importer import load_agent
+from turnmill.agents.member import AnyAgent
 from turnmill.errors import ServerError
 from turnmill.ledger.database import Database
 from turnmill.orchestrator.broker import Broker
@@ -37,7 +38,11 @@ class WorkerOptions:
 
 
 async def work(
-    options: WorkerOptions, process: str, pulse: Callable[[], bool], observer: Observer
+    options: WorkerOptions,
+    agents: list[AnyAgent[Any]],
+    process: str,
+    pulse: Callable[[], bool],
+    observer: Observer,
 ) -> bool:
     """Work until told to stop, and return whether it was told, or else broke down.
 
@@ -45,7 +50,6 @@ async def work(
     """
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
-    agents = [load_agent(reference) for reference in options.agents]
     database, name = await _open(options.database_url, pulse, stopping), worker_name()
     if database is None:
         return True

@@ -3,21 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from turnmill.errors import ServerError
 from turnmill.workers.app import create_app, workers
 from turnmill.workers.celery_internals.consumer import Consumer
 from turnmill.workers.celery_internals.pool import AsyncioPool, Intake
-
-
-def keep_turning(loop: asyncio.AbstractEventLoop, until: asyncio.Future[Any]) -> None:
-    """Run the loop on this thread. A tool's task that calls `sys.exit` ends only itself."""
-    until.add_done_callback(lambda _: loop.stop())
-    while not until.done():
-        with suppress(SystemExit, KeyboardInterrupt):
-            loop.run_forever()
 
 
 def new_intake(loop: asyncio.AbstractEventLoop) -> Intake:

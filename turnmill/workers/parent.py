@@ -18,12 +18,12 @@ from multiprocessing.connection import wait
 
 import uvloop
 
-from turnmill.agents.importer import own_traceback
+from turnmill.agents.importer import load_agent, own_traceback
 from turnmill.heap import collect_less_often
 from turnmill.ledger.database import Database
 from turnmill.orchestrator.observer import Observer
 from turnmill.redaction import redact_tracebacks
-from turnmill.workers import host
+from turnmill.tools.loops import run_past_exits
 from turnmill.workers.fleet import WorkerOptions, work
 from turnmill.workers.heartbeat import Heartbeat
 
@@ -111,16 +111,19 @@ def _main(
         pulse.value = time.monotonic()
         return os.getppid() == parent
 
-    async def main() -> bool:
-        return await work(options, token, turn, prepare(index))
+    async def observe() -> Observer:
+        return prepare(index)
 
-    loop = uvloop.new_event_loop()
+    loop, drained = uvloop.new_event_loop(), False
     asyncio.set_event_loop(loop)
-    working = loop.create_task(main())
-    host.keep_turning(loop, working)
-    if error := working.exception():
+    try:
+        observer = loop.run_until_complete(observe())
+        # Not under a running loop, where Django refuses queries and `asyncio.run` fails.
+        agents = [load_agent(reference) for reference in options.agents]
+        drained = run_past_exits(loop, work(options, agents, token, turn, observer))
+    except BaseException as error:
         # No row is in hand here, so the words are safe, and they say what is wrong with an agent.
         log.error("This process cannot work: %s", own_traceback(error))
     sys.stdout.flush()
     # A tool's hung thread or task must not keep the process alive.
-    os._exit(_DRAINED if not error and working.result() else 1)
+    os._exit(_DRAINED if drained else 1)
