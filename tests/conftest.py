@@ -18,6 +18,8 @@ def own_environment():
     for name in before:
         if name.startswith(("TURNMILL_", "ANTHROPIC_", "OPENAI_")):
             del os.environ[name]
+    # With no key, the SDK would fall back on the developer's profile.
+    os.environ["ANTHROPIC_CONFIG_DIR"] = os.devnull
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -14,8 +14,6 @@ from turnmill import codec
 from turnmill.errors import DefinitionError, ServerError
 from turnmill.ledger.memories import Vectors
 from turnmill.providers import Client, Model, ProviderError
-from turnmill.providers.model import api_key
-from turnmill.providers.sdks import request_options
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -95,8 +93,7 @@ async def _fetch(model: Model, texts: list[str]) -> list[Any]:
 
 
 async def _post(client: Client, body: codec.Json) -> Any:
-    options = request_options(client.model, api_key(client.model), stream=False)
-    call = client.sdk.post("/embeddings", body=body, cast_to=object, options=options)
+    call = client.sdk.post("/embeddings", body=body, cast_to=object, options=client.options)
     return await client.guarded(call, client.model.timeout or _DEADLINE)
 
 

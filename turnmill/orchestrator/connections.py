@@ -1,6 +1,5 @@
 """A worker's clients for its models, and the limiter in front of each."""
 
-from turnmill import codec
 from turnmill.ledger.session import Session
 from turnmill.orchestrator.quota.limiter import Limiter
 from turnmill.orchestrator.served import ModelBinding
@@ -15,7 +14,7 @@ class Connections:
 
     def open(self, model: Model) -> Client:
         """Raises DefinitionError if this process has no way to call the model."""
-        address = codec.dumps(model)
+        address = model.address
         if address not in self._clients:
             self._clients[address] = Client(model, self._concurrency)
         return self._clients[address]

@@ -34,7 +34,7 @@ class ModelBinding:
         self.wire = wire_format(setup.model)
         self.sizing = Sizing(setup.model, Pricing(setup, tariff, options.margin), pace)
         self._counter: TokenCounter | None = None
-        self.address = codec.dumps(setup.model)
+        self.address = setup.model.address
         # The start that all its calls share, if that is long enough to be cached.
         self.prefix, self.prefix_tokens = "", 0
         if cacheable_prefix(setup):
@@ -49,6 +49,7 @@ class ModelBinding:
 
 class ServedBatch:
     def __init__(self, batch: StoredBatch, definition: Definition, agent: AnyAgent[Any]) -> None:
+        definition = definition.with_headers_of(agent)
         self.members = dict(definition.impose_on(agent).walk())
         self.tools = {
             f"{path}/{name}": tool

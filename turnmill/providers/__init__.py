@@ -2,7 +2,7 @@
 
 from turnmill.providers.anthropic_batches import MessageBatches
 from turnmill.providers.catalog import context_window, model_problems
-from turnmill.providers.client import Client
+from turnmill.providers.client import Client, require_key
 from turnmill.providers.exchange import (
     Bucket,
     Limits,
@@ -18,7 +18,7 @@ from turnmill.providers.exchange import (
     ToolSpec,
     Usage,
 )
-from turnmill.providers.model import DEFAULT_MODEL, Model, Price, require_key
+from turnmill.providers.model import DEFAULT_MODEL, Model, Price
 from turnmill.providers.prices import Tariff, tariff
 from turnmill.providers.schemas import schema_problems
 from turnmill.providers.wire import cacheable_prefix, wire_format

@@ -98,11 +98,22 @@ def encode(
         body["tool_choice"] = {"type": "none"}
     if may_stream and max_tokens > requests.STREAM_ABOVE:
         body["stream"] = True
+    if setup.model.cloud in ("aws", "google") and body.pop("cache_control", None):
+        # Not all of their models take the field that moves a breakpoint along by itself.
+        body["messages"][-1] = _with_breakpoint(body["messages"][-1])
     if setup.server_tools and (container := _live_container(messages)):
         # The model's options may hold the container's skills.
         given = body.get("container")
         body["container"] = given | {"id": container} if isinstance(given, dict) else container
     return requests.request(setup, shared, turns, body, max_tokens)
+
+
+def _with_breakpoint(message: Json) -> Json:
+    if message["role"] != "user":
+        return message
+    content = message["content"]
+    *rest, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [*rest, last | _BREAKPOINT]}
 
 
 def _live_container(messages: Sequence[Message]) -> str | None:

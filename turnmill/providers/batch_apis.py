@@ -15,12 +15,12 @@ MOST_REQUESTS = max(MessageBatches.max_requests, FileBatches.max_requests)
 
 
 def has_batch_api(model: Model) -> bool:
-    return model.name.partition(":")[0] in _BY_PREFIX
+    return model.platform in _BY_PREFIX
 
 
 def batch_api(client: Client) -> BatchAPI:
-    return _BY_PREFIX[client.model.name.partition(":")[0]](client)
+    return _BY_PREFIX[client.model.platform](client)
 
 
 def max_requests(model: Model) -> int:
-    return _BY_PREFIX[model.name.partition(":")[0]].max_requests
+    return _BY_PREFIX[model.platform].max_requests

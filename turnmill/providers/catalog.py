@@ -1,10 +1,13 @@
 """What the installed libraries know about a model, with no network."""
 
 import difflib
+import re
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
+from turnmill.providers.exchange import Setup
 from turnmill.providers.model import DEFAULT_MODEL, Model
+from turnmill.providers.platforms import PLATFORMS
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
@@ -16,7 +19,8 @@ class CatalogEntry(NamedTuple):
 
 
 def listing(model: Model) -> CatalogEntry | None:
-    return _find(model.vendor, model.id, model.endpoint)
+    # A cloud charges the same at a private endpoint as at its public one.
+    return _find(model.cloud or model.vendor, model.id, None if model.cloud else model.endpoint)
 
 
 @lru_cache(maxsize=256)
@@ -39,10 +43,35 @@ def _find(vendor: str, name: str, endpoint: str | None) -> CatalogEntry | None:
 
 def made_by(model: Model, *providers: str) -> bool:
     """Whether one of these serves the model, as opposed to a server that imitates their API."""
+    if model.cloud:
+        return model.cloud in providers
     if model.endpoint is None:
         return model.vendor in providers
     listed = listing(model)
     return listed is not None and listed.provider in providers
+
+
+def is_genuine(model: Model) -> bool:
+    """Whether it is the vendor's own model and API, from the vendor or from a cloud."""
+    return bool(model.cloud) or made_by(model, model.vendor)
+
+
+def platform_problems(setup: Setup) -> list[str]:
+    """What the model's cloud does not have."""
+    model, lacks = setup.model, PLATFORMS[setup.model.platform].lacks
+    problems = [
+        f"It has no option {name!r}. Leave that out." for name in model.options if name in lacks
+    ]
+    for kind in (str(tool.get("type")) for tool in setup.server_tools):
+        if kind.startswith(lacks):
+            problems.append(f"It has no server tool {kind!r}. Use a tool that runs in the worker.")
+    # A profile's ARN, like a deployment's name on Azure, does not say what is behind it.
+    if model.cloud in ("aws", "google") and not re.search("claude|^arn:", model.id):
+        problems.append(
+            f"{model.platform}: serves only Claude. For another model, use openai-chat: with the "
+            "base_url of the cloud's OpenAI-compatible API."
+        )
+    return problems
 
 
 def listed_window(model: Model) -> int | None:
@@ -56,7 +85,7 @@ def context_window(model: Model) -> int | None:
 
 def model_problems(model: Model) -> list[str]:
     """Reasons to doubt the name. A model newer than the installed libraries is doubted too."""
-    if model.base_url:
+    if model.base_url or model.cloud:
         return []
     listed = listing(model)
     current, retiring = _known_to_sdk(model.vendor)

@@ -2,32 +2,32 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import Awaitable, Mapping
 from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from turnmill.codec import Json, dumps, loads
+from turnmill.codec import dumps, loads
 from turnmill.providers import readings
-from turnmill.providers.catalog import made_by
+from turnmill.providers.catalog import is_genuine, made_by
 from turnmill.providers.exchange import ProviderError, Request, Response
 from turnmill.providers.failures import error_in, refusal, scrubbed
 from turnmill.providers.loosening import Loosener
-from turnmill.providers.model import Model, api_key, require_key
-from turnmill.providers.proxies import proxy_for, proxy_secrets
+from turnmill.providers.model import Model, api_key, check_environment
+from turnmill.providers.proxies import proxy_for
 from turnmill.providers.rate_headers import rate_limits
-from turnmill.providers.streams import DONE
+from turnmill.providers.tokens import NoCredentials
 from turnmill.providers.wire import wire_format
 
 if TYPE_CHECKING:
     import httpx2
 
+    from turnmill.providers.upstreams import Upstream
+
 T = TypeVar("T")
 
-_VENDOR_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 _DEADLINE = 600.0
 # The slowest generation that the Anthropic SDK plans for.
 _SECONDS_PER_TOKEN = 3600 / 128_000
-_LARGEST_EVENT = 64 * 2**20
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -38,23 +38,13 @@ class Client:
     """
 
     def __init__(self, model: Model, connections: int) -> None:
-        import httpx2
-
-        from turnmill.providers.sdks import open_sdk, request_options
-        from turnmill.providers.transport import http_client
-
-        require_key(model)
         self.model = model
-        self._key = api_key(model)
+        self._upstream = upstream = _open(model, connections)
         self._wire = wire_format(model)
-        self._url = (model.endpoint or _VENDOR_URLS[model.vendor]).rstrip("/")
-        self._compatible = not made_by(model, model.vendor, "azure")
-        proxy = proxy_for(self._url)
-        self._secrets = [self._key or "", *proxy_secrets(proxy)]
-        self._raw = httpx2.Response
-        self.account = hashlib.sha256(f"{self._url}\n{self._key}".encode()).hexdigest()[:16]
-        self.sdk = open_sdk(model, self._url, self._key, http_client(proxy, connections))
-        self._options = [request_options(model, self._key, stream) for stream in (False, True)]
+        self._url, self._secrets = upstream.url, upstream.secrets
+        self._compatible = not (is_genuine(model) or made_by(model, "azure"))
+        self.account = hashlib.sha256(upstream.identity.encode()).hexdigest()[:16]
+        self.sdk = upstream.sdk
         self._loosener = Loosener(self._send)
 
     async def send(self, request: Request) -> Response:
@@ -64,26 +54,27 @@ class Client:
         deadline = self.model.timeout or max(_DEADLINE, request.max_tokens * _SECONDS_PER_TOKEN)
         return await self.guarded(self._exchange(request), deadline)
 
+    async def post(self, path: str, body: bytes, deadline: float = _DEADLINE) -> Any:
+        """Use another endpoint that takes and gives JSON, by the vendor's own path for it."""
+
+        async def exchange() -> Any:
+            return loads((await self._upstream.post(path, body)).content)
+
+        return await self.guarded(exchange(), deadline)
+
     async def close(self) -> None:
         await self.sdk.close()
 
     async def _exchange(self, request: Request) -> Response:
-        response: httpx2.Response = await self.sdk.post(
-            self._url + self._wire.path,
-            content=request.body,
-            cast_to=self._raw,
-            stream=request.stream,
-            options=self._options[request.stream],
-        )
+        response = await self._upstream.post(self._wire.path, request.body, request.stream)
         headers = dict(response.headers.multi_items())
-        raw = await self._assemble(response, headers) if request.stream else response.content
+        raw = await self._assemble(response) if request.stream else response.content
         return self.read(raw, headers, request.max_tokens)
 
-    async def _assemble(self, response: "httpx2.Response", headers: Mapping[str, str]) -> bytes:
+    async def _assemble(self, response: "httpx2.Response") -> bytes:
         try:
-            if headers.get("content-type", "").startswith("text/event-stream"):
-                return dumps(await self._wire.assemble(_events(response)))
-            return await response.aread()
+            events = self._upstream.events(response)
+            return dumps(await self._wire.assemble(events)) if events else await response.aread()
         finally:
             await response.aclose()
 
@@ -124,6 +115,10 @@ class Client:
 
         from turnmill.providers.transport import NOT_SENT
 
+        if isinstance(error, NoCredentials):
+            message = scrubbed(f"{self.model.name} got no credentials: {error}", self._secrets)
+            kind: Literal["transient", "account"] = "transient" if error.transient else "account"
+            return ProviderError(kind, message, unreachable=error.transient)
         response = getattr(error, "response", None)
         if isinstance(response, httpx2.Response) and not response.is_success:
             headers = dict(response.headers.multi_items())
@@ -145,9 +140,25 @@ class Client:
         return ProviderError("transient", message, maybe_billed=sent, unreachable=not sent)
 
 
-async def _events(response: "httpx2.Response") -> AsyncIterator[Json]:
-    import httpx2
+def require_key(model: Model) -> None:
+    """Refuse a model that this process's environment gives no way to call."""
+    if model.cloud or not (api_key(model) or model.base_url):
+        _open(model, 1)
+    else:
+        # Without the SDK, which is slow to import.
+        check_environment(model)
+        proxy_for(model.endpoint or f"https://api.{model.vendor}.com")
 
-    async for event in httpx2.EventSource(response, _LARGEST_EVENT):
-        if event.data:
-            yield DONE if event.data == "[DONE]" else loads(event.data.encode())
+
+def _open(model: Model, connections: int) -> "Upstream":
+    from turnmill.providers import clouds, upstreams
+
+    check_environment(model)
+    kinds: dict[str, type[Upstream]] = {
+        "anthropic": upstreams.AnthropicUpstream,
+        "bedrock": clouds.BedrockUpstream,
+        "vertex": clouds.VertexUpstream,
+        "foundry": clouds.FoundryUpstream,
+        "azure": clouds.AzureUpstream,
+    }
+    return kinds.get(model.platform, upstreams.OpenAIUpstream)(model, connections)

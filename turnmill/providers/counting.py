@@ -57,8 +57,8 @@ class TokenCounter:
             reraise=True,
         )
         try:
-            reply: Any = await retrying(self._post, path, body)
-            count = reply["input_tokens"]
+            reply: Any = await retrying(self._client.post, path, body)
+            count = reply["inputTokens" if self._client.model.cloud == "aws" else "input_tokens"]
         except ProviderError as error:
             if error.status in (404, 405):
                 self._endpoint = None
@@ -66,10 +66,6 @@ class TokenCounter:
         except (LookupError, TypeError):
             return None
         return count if isinstance(count, int) and count > 0 else None
-
-    async def _post(self, path: str, body: bytes) -> Any:
-        client = self._client
-        return await client.guarded(client.sdk.post(path, content=body, cast_to=object))
 
 
 def _may_pass(error: BaseException) -> bool:

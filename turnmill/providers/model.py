@@ -1,24 +1,22 @@
 """Which model to call, where, and at what price."""
 
+import hashlib
 import math
 import os
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from turnmill.codec import dumps
 from turnmill.errors import DefinitionError
+from turnmill.providers.headers import Headers
+from turnmill.providers.platforms import PLATFORMS
 from turnmill.redaction import remember
 
 DEFAULT_MODEL = "anthropic:claude-sonnet-5-6"
 
-_VENDORS = {"anthropic": "anthropic", "openai": "openai", "openai-chat": "openai"}
-_KEY_VARIABLES = {
-    "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-    "openai": ("OPENAI_API_KEY",),
-}
 # A long word with digits or capitals among its letters, or one that follows a prefix like `gsk_`.
 _RANDOM = re.compile(
     r"(?=[^\W_]{16})[^\W_]*?(\d[A-Za-z]|[a-z][A-Z]{2})|^[a-z]{2,6}_(?=\w*[A-Z])[^\W_]{12}"
@@ -58,10 +56,11 @@ class Price(Struct, frozen=True, kw_only=True):
 
 
 class Model(Struct, frozen=True, omit_defaults=True):
-    """A model named `format:name`, with what a bare name cannot say.
+    """A model named `platform:name`, with what a bare name cannot say.
 
-    It is stored with the batch, so it holds the name of a key's variable and never a key. With a
-    `base_url` and no `api_key_env`, no key is sent: the provider's own key is not for other hosts.
+    It is stored with the batch, so it holds the name of a key's variable and never a key, and the
+    values of its `headers` are left out. With a `base_url` and no `api_key_env`, a vendor's key is
+    not sent, since it is not for other hosts. A cloud's credentials are.
     """
 
     name: str
@@ -73,12 +72,14 @@ class Model(Struct, frozen=True, omit_defaults=True):
     timeout: float | None = None
     cache: bool = True
     strict: bool = True
+    region: str | None = None
+    headers: dict[str, str] = {}
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.format not in _VENDORS or not self.id.strip():
+        if not isinstance(self.name, str) or self.platform not in PLATFORMS or not self.id.strip():
             raise DefinitionError(
-                f"The model name {self.name!r} is not of the form format:name. Start it with "
-                f"anthropic:, openai: or openai-chat:, as in {DEFAULT_MODEL!r}."
+                f"The model name {self.name!r} is not of the form format:name. Start it with one "
+                f"of {':, '.join(PLATFORMS)}:, as in {DEFAULT_MODEL!r}."
             )
         if self.base_url is not None:
             _check_url(self.base_url, f"The base_url of {self.name}")
@@ -94,6 +95,12 @@ class Model(Struct, frozen=True, omit_defaults=True):
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise DefinitionError(f"The {field} of {self.name} must be a number above zero.")
         self._check_options()
+        if self.region is not None:
+            if not PLATFORMS[self.platform].region_variable:
+                raise DefinitionError(f"{self.name} takes no region. Its base_url chooses one.")
+            _check_region(self.region, f"The region of {self.name}")
+        if self.headers != {} and not isinstance(self.headers, Headers):
+            structs.force_setattr(self, "headers", Headers(self.headers, self.name))
 
     def _check_options(self) -> None:
         for advice, names in _RESERVED_OPTIONS.items():
@@ -105,8 +112,16 @@ class Model(Struct, frozen=True, omit_defaults=True):
             raise DefinitionError(f"The options of {self.name} must be JSON: {error}.") from None
 
     @property
-    def format(self) -> str:
+    def platform(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def format(self) -> str:
+        return PLATFORMS[self.platform].format
+
+    @property
+    def cloud(self) -> str | None:
+        return PLATFORMS[self.platform].cloud
 
     @property
     def id(self) -> str:
@@ -116,20 +131,48 @@ class Model(Struct, frozen=True, omit_defaults=True):
     @property
     def vendor(self) -> str:
         """Whose SDK speaks this format."""
-        return _VENDORS[self.format]
+        return self.format.removesuffix("-chat")
 
     @property
     def endpoint(self) -> str | None:
-        """The base URL, from the model or the SDK's own variable. None is the vendor's API."""
-        return self.base_url or os.environ.get(f"{self.vendor.upper()}_BASE_URL") or None
+        """The base URL, from the model or the SDK's own variable. None is the platform's own."""
+        return self.base_url or os.environ.get(PLATFORMS[self.platform].url_variable) or None
+
+    @property
+    def located_in(self) -> str | None:
+        """The region, from the model or the SDK's own variable."""
+        variable = PLATFORMS[self.platform].region_variable
+        return self.region or (variable and os.environ.get(variable)) or None
+
+    @property
+    def address(self) -> bytes:
+        """Equal for models that one client can serve."""
+        sent = self.headers.sent if isinstance(self.headers, Headers) else None
+        return dumps(self) + (hashlib.sha256(dumps(sent)).digest() if sent else b"")
+
+    @property
+    def sent_headers(self) -> dict[str, str]:
+        if not isinstance(self.headers, Headers):
+            return {}
+        if self.headers.sent is None:
+            raise DefinitionError(
+                f"The batch calls {self.name} with the header {min(self.headers)}, which is not "
+                "stored, and this process's agent has none for that server. Start it on the "
+                "batch's code, or submit the batch again with today's."
+            )
+        return self.headers.sent
+
+    def with_headers_of(self, own: "Model") -> "Model":
+        """A stored model, with the headers that this process's code has for the same server."""
+        same = (own.platform, own.base_url) == (self.platform, self.base_url)
+        return structs.replace(self, headers=own.headers) if same and own.headers else self
 
 
 def api_key(model: Model) -> str | None:
-    """The key to send, or None for a server that is called without one."""
-    if model.base_url and not model.api_key_env:
+    """The key to send, or None where there may be other credentials or no need of any."""
+    if model.base_url and not model.api_key_env and not model.cloud:
         return None
-    variables = (model.api_key_env,) if model.api_key_env else _KEY_VARIABLES[model.vendor]
-    for variable in variables:
+    for variable in _key_variables(model):
         if key := os.environ.get(variable, "").strip():
             if not (key.isascii() and key.isprintable()):
                 raise DefinitionError(
@@ -137,11 +180,21 @@ def api_key(model: Model) -> str | None:
                 )
             remember(key)
             return key
-    refuse_key_as_variable(model)
-    raise DefinitionError(
-        f"{model.name} needs a key, and {variables[0]} is not set. "
+    if model.api_key_env:
+        refuse_key_as_variable(model)
+        raise missing_key(model)
+    return None
+
+
+def missing_key(model: Model) -> DefinitionError:
+    return DefinitionError(
+        f"{model.name} needs a key, and {_key_variables(model)[0]} is not set. "
         "Export it, or put it in a .env file."
     )
+
+
+def _key_variables(model: Model) -> tuple[str, ...]:
+    return (model.api_key_env,) if model.api_key_env else PLATFORMS[model.platform].key_variables
 
 
 def refuse_key_as_variable(model: Model) -> None:
@@ -154,11 +207,18 @@ def refuse_key_as_variable(model: Model) -> None:
         )
 
 
-def require_key(model: Model) -> None:
-    """Refuse a model that this process's environment gives no way to call."""
-    api_key(model)
+def check_environment(model: Model) -> None:
+    platform = PLATFORMS[model.platform]
     if not model.base_url and model.endpoint:
-        _check_url(model.endpoint, f"{model.vendor.upper()}_BASE_URL")
+        _check_url(model.endpoint, platform.url_variable)
+    if not model.region and model.located_in:
+        _check_region(model.located_in, str(platform.region_variable))
+
+
+def _check_region(region: str, what: str) -> None:
+    """It becomes part of the name of the host that is sent the credentials."""
+    if not (isinstance(region, str) and re.fullmatch(r"[a-z0-9-]+", region)):
+        raise DefinitionError(f"{what} is not a region's name such as us-east-1.")
 
 
 def _check_url(url: str, what: str) -> None:

@@ -102,7 +102,8 @@ def tariff(model: Model) -> Tariff | None:
     """The model's own price, else today's list price. None where neither is known."""
     if model.price:
         return _stated(model.price)
-    key = model.name, model.endpoint, *(_option(model, name) for name in _PRICED_OPTIONS)
+    options = (_option(model, name) for name in _PRICED_OPTIONS)
+    key = model.name, model.endpoint, model.located_in, *options
     if key not in _tariffs:
         listed = listing(model)
         _tariffs[key] = listed and _listed(model, listed)
@@ -167,6 +168,9 @@ def _is_regional(model: Model) -> bool:
     """Whether every call pays the surcharge, whatever its reply says."""
     if _option(model, "inference_geo") not in (None, "global"):
         return True
+    # On Bedrock the price list has the surcharge already, under the regional ids.
+    if model.platform == "vertex":
+        return model.located_in != "global"
     host = urlsplit(model.endpoint or "").hostname or ""
     return host.endswith(".api.openai.com") and not _NEVER_SURCHARGED.match(model.id)
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from turnmill.codec import Json, dumps
-from turnmill.providers.catalog import made_by
+from turnmill.providers.catalog import is_genuine, platform_problems
 from turnmill.providers.exchange import Setup, ToolSpec
 from turnmill.providers.model import Model
 from turnmill.providers.tool_schemas import acceptable
@@ -34,7 +34,7 @@ def typed_output(setup: Setup) -> tuple[str, Json | None]:
     model, schema = setup.model, None
     if model.strict and setup.enforced != "nothing":
         schema = strict(setup.output_schema, all_required=model.vendor == "openai")
-    if schema and _enforces(model):
+    if schema and is_genuine(model):
         return setup.system, schema
     # A compatible server may ignore the schema, or enforce it with a grammar that bars tool calls.
     request = (
@@ -47,7 +47,7 @@ def typed_output(setup: Setup) -> tuple[str, Json | None]:
 def offered_tools(setup: Setup) -> Iterator[tuple[ToolSpec, bool]]:
     """Each tool as it is sent, and whether the server is to hold its calls to the schema."""
     model, for_openai = setup.model, setup.model.vendor == "openai"
-    wanted = model.strict and setup.enforced == "all" and _enforces(model)
+    wanted = model.strict and setup.enforced == "all" and is_genuine(model)
     # Anthropic compiles all of a request's schemas into one grammar, under one set of limits.
     used: Counter[str] = Counter()
     if setup.output_schema:
@@ -64,10 +64,6 @@ def offered_tools(setup: Setup) -> Iterator[tuple[ToolSpec, bool]]:
             yield structs.replace(tool, schema=exact), True
         else:
             yield structs.replace(tool, schema=schema), False
-
-
-def _enforces(model: Model) -> bool:
-    return made_by(model, model.vendor)
 
 
 def _within(counts: Counter[str], limits: dict[str, int]) -> bool:
@@ -140,14 +136,15 @@ def strict(
 def schema_problems(setup: Setup) -> list[str]:
     """What the provider would refuse in every request of this setup, even after rewriting."""
     model = setup.model
-    problems = [
+    problems = platform_problems(setup)
+    problems += [
         f"Tool {tool.name!r} {problem}"
         for tool in setup.tools
         for problem in _tool_problems(tool, model)
     ]
     names = Counter([t.name for t in setup.tools] + [t.get("name") for t in setup.server_tools])
     problems += [f"Two tools are named {n!r}. Rename one." for n in names if n and names[n] > 1]
-    if model.format == "openai-chat" and len(setup.tools) > 128 and _enforces(model):
+    if model.format == "openai-chat" and len(setup.tools) > 128 and is_genuine(model):
         problems.append("Chat Completions takes at most 128 tools. Give the agent fewer.")
     for tool in setup.server_tools:
         # Anthropic's server tools have a name, but for its sets of tools. OpenAI's have none.
@@ -173,7 +170,7 @@ def _tool_problems(tool: ToolSpec, model: Model) -> Iterator[str]:
         yield from invalid
     elif schema.get("type") != "object":
         yield "must take one object of named arguments."
-    elif model.vendor == "anthropic" and "claude" in model.id:
+    elif model.vendor == "anthropic" and (model.cloud or "claude" in model.id):
         for name in schema.get("properties", {}):
             if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name):
                 yield (

@@ -41,7 +41,7 @@ TARIFFS = {
 }
 
 
-def cost(model: str, usage: Usage, batched: bool) -> float:
+def cost(model: str, usage: Usage, batched: bool, regional: bool = False) -> float:
     tariff = TARIFFS.get(model, SONNET)
     short_writes = usage.cache_write_tokens - usage.cache_write_1h_tokens
     dollars = (
@@ -51,4 +51,6 @@ def cost(model: str, usage: Usage, batched: bool) -> float:
     ) / 1e6
     if usage.all_input_tokens > tariff.long_prompt:
         dollars *= tariff.long_factor
+    if regional:
+        dollars *= 1.1
     return dollars * (0.5 if batched else 1) + SEARCH_DOLLARS * usage.web_searches

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from turnmill.codec import Json, dumps
 from turnmill.simulator.formats import Format
+from turnmill.simulator.fronts import Front
 from turnmill.simulator.log import Outcome, Record
 from turnmill.simulator.output import new_id
 from turnmill.simulator.prompt import Prompt
@@ -19,19 +20,24 @@ MAX_REQUEST_BYTES = 32_000_000
 _PROXY_PAGE = "<!DOCTYPE html><html><body><h1>Sign in to this network</h1></body></html>"
 
 
-def authorize(request: web.Request, key: str | None) -> None:
-    sent = request.headers.get("x-api-key") or request.headers.get("authorization", "")
-    if key is not None and sent.removeprefix("Bearer ") != key:
-        raise Refused(Fault.bad_key())
-
-
 async def receive(request: web.Request, limit: int) -> Json:
+    return _decoded(await _read(request, limit))
+
+
+async def _read(request: web.Request, limit: int) -> bytes:
     try:
-        # msgspec refuses lone surrogates, as the real APIs do.
-        return msgspec.json.decode(await request.clone(client_max_size=limit).read(), type=Json)
+        return await request.clone(client_max_size=limit).read()
     except web.HTTPRequestEntityTooLarge:
         raise Refused(Fault.too_large()) from None
-    except (ValueError, RecursionError, ConnectionError) as error:
+    except ConnectionError as error:
+        raise invalid(f"The request body is not whole: {error}") from None
+
+
+def _decoded(body: bytes) -> Json:
+    try:
+        # msgspec refuses lone surrogates, as the real APIs do.
+        return msgspec.json.decode(body, type=Json)
+    except (ValueError, RecursionError) as error:
         raise invalid(f"The request body is not valid JSON: {error}") from None
 
 
@@ -47,16 +53,20 @@ def hang_up(request: web.Request) -> web.Response:
 
 
 class Endpoint:
-    def __init__(self, provider: Provider, wire: Format) -> None:
+    def __init__(self, provider: Provider, wire: Format, front: type[Front] = Front) -> None:
         self._provider = provider
         self._wire = wire
+        self._front = front(provider)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         provider, wire = self._provider, self._wire
         record = provider.open(wire)
+        record.platform = self._front.name
         try:
-            authorize(request, provider.settings.api_key)
-            prompt = provider.read(wire, await receive(request, MAX_REQUEST_BYTES), record)
+            data = await _read(request, MAX_REQUEST_BYTES)
+            self._front.authorize(request, data)
+            body = self._front.unwrap(request, _decoded(data), record)
+            prompt = provider.read(wire, body, record)
         except Refused as refusal:
             return self._fail(record, "invalid", refusal.fault)
         usage = provider.cache.read(prompt, time.monotonic())
@@ -92,21 +102,21 @@ class Endpoint:
         assert result.reply and result.output
         events = list(self._wire.events(result.reply, prompt, result.output))
         pause = max((n for n, (_, is_content) in enumerate(events) if is_content), default=1)
-        head, tail = (
-            b"".join(data for data, _ in part) for part in (events[:pause], events[pause:])
-        )
+        wrapped = [self._front.wrap(data) for data, _ in events]
+        head, tail = b"".join(wrapped[:pause]), b"".join(wrapped[pause:])
 
         await self._generate(record, result, 0.5)
         self._provider.cache.write(prompt, time.monotonic())
         response = web.StreamResponse(headers=self._headers(record))
-        response.content_type = "text/event-stream"
+        response.content_type = self._front.stream_type
         with suppress(ConnectionError):
             await response.prepare(request)
             await response.write(head)
         await self._generate(record, result, 0.5)
         if fault := result.fault:
             self._provider.close(record, "faulted", 200, fault.kind)
-            tail = self._wire.error_event(fault, pause) if fault.kind == "stream_error" else b""
+            told = fault.kind == "stream_error"
+            tail = self._front.wrap(self._wire.error_event(fault, pause)) if told else b""
         else:
             self._deliver(request, record)
         if response.prepared:
@@ -142,13 +152,13 @@ class Endpoint:
         self._provider.close(record, "answered", 200)
 
     def _fail(self, record: Record, outcome: Outcome, fault: Fault) -> web.Response:
-        status, body = self._wire.error(fault)
-        self._provider.close(record, outcome, status, body["error"]["message"])
-        return respond(body, status, self._headers(record) | fault.headers)
+        status, body, headers = self._front.error(self._wire, fault)
+        self._provider.close(record, outcome, status, body.get("error", body)["message"])
+        return respond(body, status, self._headers(record) | headers | fault.headers)
 
     def _headers(self, record: Record) -> dict[str, str]:
         headers = {"request-id" if record.format == "anthropic" else "x-request-id": new_id("req_")}
-        if record.model and self._provider.settings.limits.headers:
+        if record.model and self._front.reports_limits and self._provider.settings.limits.headers:
             headers |= self._wire.limit_headers(self._provider.buckets(record.model))
         return headers
 

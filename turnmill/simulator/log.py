@@ -19,6 +19,8 @@ class Record(Struct, kw_only=True):
 
     time: float
     format: str
+    platform: str = "vendor"
+    regional: bool = False
     model: str = ""
     prompt: str = ""
     turn: int = 0
@@ -45,6 +47,7 @@ class Stats(Struct, kw_only=True):
     in_flight: int = 0
     peak_in_flight: int = 0
     batches: int = 0
+    tokens_issued: int = 0
     cache_reads: int = 0
     cache_writes: int = 0
     input_tokens: int = 0

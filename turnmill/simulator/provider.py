@@ -14,6 +14,7 @@ from turnmill.simulator.billing import Usage, cost
 from turnmill.simulator.cache import PromptCache
 from turnmill.simulator.formats import Format
 from turnmill.simulator.hold import Hold
+from turnmill.simulator.issuer import Issuer
 from turnmill.simulator.log import Outcome, Record, Stats
 from turnmill.simulator.output import Output, produce
 from turnmill.simulator.prompt import Prompt
@@ -40,6 +41,7 @@ class Provider:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.stats = Stats()
+        self.issuer = Issuer(settings, self.stats)
         self.requests: list[Record] = []
         self.cache = PromptCache(settings.cache_minimum, settings.cache_ttl)
         self._quotas: defaultdict[str, Quota] = defaultdict(Quota)
@@ -169,7 +171,8 @@ class Provider:
             web_searches=output.searched,
         )
         reply = wire.reply(prompt, output, usage, settings.quirks)
-        record.usage, record.cost = usage, cost(conversation.model, usage, conversation.batched)
+        record.usage = usage
+        record.cost = cost(conversation.model, usage, conversation.batched, record.regional)
         self.stats.charge(usage, record.cost)
         latency = latency if turn.latency is None else turn.latency
         return Result(latency, fault, output, reply, turn.hold)

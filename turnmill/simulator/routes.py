@@ -6,8 +6,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from turnmill.simulator.batches import PATH, Batches
-from turnmill.simulator.endpoint import Endpoint, authorize, respond
+from turnmill.simulator.endpoint import Endpoint, respond
 from turnmill.simulator.formats import Format, chat, messages, responses
+from turnmill.simulator.fronts import Azure, Bedrock, Foundry, Front, Vertex
 from turnmill.simulator.provider import Provider
 from turnmill.simulator.settings import RETIRED, Settings
 from turnmill.simulator.turns import Fault, Refused
@@ -19,7 +20,7 @@ def application(provider: Provider) -> web.Application:
     settings, batches = provider.settings, Batches(provider)
 
     def keyed(handler: Handler) -> Handler:
-        return partial(_with_key, settings, handler)
+        return partial(_with_key, Front(provider), handler)
 
     async def stats(request: web.Request) -> web.Response:
         return respond(provider.stats)
@@ -41,9 +42,25 @@ def application(provider: Provider) -> web.Application:
             web.get(PATH + "/{id}/results", keyed(batches.results)),
             web.get("/stats", stats),
             web.get("/requests", requests),
+            *_clouds(provider),
+            *provider.issuer.routes,
         ]
     )
     return app
+
+
+def _clouds(provider: Provider) -> list[web.RouteDef]:
+    vertex = "/v1/projects/{project}/locations/{region}/publishers/anthropic/models/{model}"
+    served: list[tuple[str, Format, type[Front]]] = [
+        ("/model/{model}/invoke", messages, Bedrock),
+        ("/model/{model}/invoke-with-response-stream", messages, Bedrock),
+        (f"{vertex}:rawPredict", messages, Vertex),
+        (f"{vertex}:streamRawPredict", messages, Vertex),
+        ("/anthropic/v1/messages", messages, Foundry),
+        ("/openai/responses", responses, Azure),
+        ("/openai/v1/responses", responses, Azure),
+    ]
+    return [web.post(path, Endpoint(provider, wire, front).handle) for path, wire, front in served]
 
 
 def _format(request: web.Request) -> Format:
@@ -52,11 +69,9 @@ def _format(request: web.Request) -> Format:
     return messages if anthropic else responses
 
 
-async def _with_key(
-    settings: Settings, handler: Handler, request: web.Request
-) -> web.StreamResponse:
+async def _with_key(front: Front, handler: Handler, request: web.Request) -> web.StreamResponse:
     try:
-        authorize(request, settings.api_key)
+        front.authorize(request)
         return await handler(request)
     except Refused as refusal:
         status, body = _format(request).error(refusal.fault)

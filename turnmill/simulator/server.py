@@ -11,6 +11,7 @@ import uvloop
 from aiohttp import web
 
 from turnmill.errors import ServerError
+from turnmill.simulator.issuer import ACCESS_KEY_ID
 from turnmill.simulator.log import Record, Stats
 from turnmill.simulator.provider import Provider
 from turnmill.simulator.routes import application
@@ -43,6 +44,28 @@ class Simulator(Settings):
             "OPENAI_BASE_URL": f"{self.url}/v1",
             "OPENAI_API_KEY": key,
         }
+
+    @property
+    def cloud_env(self) -> dict[str, str]:
+        """The variables that point the SDKs' clients for the clouds here, with lasting keys."""
+        key = self.api_key or "any-key"
+        return {
+            "ANTHROPIC_BEDROCK_BASE_URL": self.url,
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY_ID,
+            "AWS_SECRET_ACCESS_KEY": key,
+            "ANTHROPIC_VERTEX_BASE_URL": f"{self.url}/v1",
+            "ANTHROPIC_VERTEX_PROJECT_ID": "simulated",
+            "CLOUD_ML_REGION": "global",
+            "ANTHROPIC_FOUNDRY_BASE_URL": f"{self.url}/anthropic",
+            "ANTHROPIC_FOUNDRY_API_KEY": key,
+            "AZURE_OPENAI_ENDPOINT": self.url,
+            "AZURE_OPENAI_API_KEY": key,
+        }
+
+    def expire_tokens(self) -> None:
+        """End every token that has been issued, without its holder's knowing."""
+        self._provider.issuer.expire()
 
     @property
     def requests(self) -> list[Record]:

@@ -44,6 +44,7 @@ class Settings:
     lose_batch_replies: int = 0
     keep_bodies: bool = True
     api_key: str | None = "sk-simulated-key"
+    token_lifetime: float = 3600.0
     host: str = "127.0.0.1"
     port: int = 0
 

@@ -76,7 +76,11 @@ class Bench:
 
     def _simulated(self, model: Model) -> Model:
         url = self._simulator.env[f"{model.vendor.upper()}_BASE_URL"]
-        return structs.replace(model, base_url=url, api_key_env=None)
+        # A test needs no cloud's credentials.
+        name = f"{model.format}:{model.id}"
+        return structs.replace(
+            model, name=name, base_url=url, api_key_env=None, region=None, headers={}
+        )
 
 
 class _Player:
