@@ -243,6 +243,12 @@ async def test_refusals_have_one_shape_whatever_their_ids_and_some_blame_the_req
     assert (first.own_fault, long.own_fault) == (False, True)
 
 
+@only("anthropic")
+async def test_a_wait_that_is_told_only_in_words_is_read(canned):
+    words = "Rate limit of 8000 per 60s exceeded. Please wait 33 seconds before retrying."
+    assert (await (await canned(error(words), 429)).failure()).retry_after == 33
+
+
 def limits(name, limit, remaining, reset):
     values = {"limit": limit, "remaining": remaining, "reset": reset}
     return {f"x-ratelimit-{part}-{name}": str(value) for part, value in values.items()}

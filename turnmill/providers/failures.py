@@ -63,6 +63,10 @@ _STATUSES = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
+# Foundry, Azure and Gemini may tell the wait only in words.
+_WAIT = re.compile(
+    r"(?:wait|retry after|retry in|try again in) (\d{1,5}(?:\.\d+)?) ?s(?:econds?)?\b"
+)
 _LONGEST_MESSAGE = 600
 
 
@@ -99,9 +103,10 @@ def refusal(
         return made("account", maybe_billed=began)
     # OpenAI throttles a request that is larger than the whole limit, and no wait will help it.
     if status == 429 and not said.startswith("request too large"):
-        return made(
-            "throttled", retry_after=retry_after(headers), maybe_billed=began, limits=limits
-        )
+        wait = retry_after(headers)
+        if wait is None and (told := _WAIT.search(said)):
+            wait = float(told[1])
+        return made("throttled", retry_after=wait, maybe_billed=began, limits=limits)
     maybe_billed = began or status in _TIMEOUT_STATUSES
     if should_retry == "true" or (
         should_retry != "false" and (status in (408, 409) or status >= 500)
