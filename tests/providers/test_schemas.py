@@ -155,6 +155,16 @@ async def test_a_refusal_in_unknown_words_is_tried_without_the_schema_until_it_i
 
 
 @only("anthropic")
+async def test_tools_too_complex_to_compile_go_without_strict_and_keep_the_output(sim, connect):
+    too_large = Fault.invalid("The compiled grammar is too large.")
+    sim.script = lambda talk: too_large if "strict" in talk.body["tools"][0] else "{}"
+    await connect(output_schema=FORECAST, enforced="all").say("Rain?")
+    assert "output_config" in sim.requests[-1].body
+    sim.script = too_large
+    assert "Model(strict=False)" in str(await connect(enforced="all").failure())
+
+
+@only("anthropic")
 async def test_a_conversation_that_began_without_strict_goes_on_without_it(sim, connect):
     sim.thinking, before = True, connect(output_schema=FORECAST)
     await before.say("Rain?")

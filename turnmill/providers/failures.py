@@ -67,6 +67,7 @@ _STATUSES = {
 _WAIT = re.compile(
     r"(?:wait|retry after|retry in|try again in) (\d{1,5}(?:\.\d+)?) ?s(?:econds?)?\b"
 )
+_TOO_COMPLEX = re.compile("compiled grammar|too complex for compilation")
 _LONGEST_MESSAGE = 600
 
 
@@ -89,6 +90,8 @@ def refusal(
         status = _implied_status(codes)
     if "servicequotaexceededexception" in codes:
         status = 429
+    if _TOO_COMPLEX.search(said):
+        message += " Model(strict=False) sends the schemas without having them compiled."
 
     made = partial(ProviderError, message=message, status=status)
     should_retry = headers.get("x-should-retry")

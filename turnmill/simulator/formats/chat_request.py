@@ -22,6 +22,8 @@ def read(body: Json, quirks: Collection[str]) -> Prompt:
     if max_tokens is not None and max_tokens < 1:
         raise invalid("Invalid 'max_completion_tokens': expected a value >= 1.")
     tools = body.get("tools") or []
+    if len(tools) > 128 and body["model"].startswith("gpt-"):
+        raise invalid("Invalid 'tools': array too long. Expected a maximum length of 128.")
     names = openai.check_functions([tool["function"] for tool in tools])
 
     chain = Chain()
