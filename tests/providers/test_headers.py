@@ -35,6 +35,12 @@ async def test_headers_are_sent_and_can_carry_the_credentials(sim, connect, wire
     assert {name: seen[0].getall(name) for name in headers} == {n: [v] for n, v in headers.items()}
 
 
+async def test_a_server_that_takes_no_key_is_sent_none(sim, connect, wire, seen):
+    sim.api_key = None
+    await connect({"base_url": sim.url if wire == "anthropic" else f"{sim.url}/v1"}).say("Hello.")
+    assert "authorization" not in seen[0]
+
+
 @pytest.mark.parametrize("economy", [False, True])
 def test_each_members_headers_reach_its_calls_and_never_the_ledger(stage, seen, economy):
     def member(name):

@@ -82,19 +82,15 @@ async def _fetch(model: Model, texts: list[str]) -> list[Any]:
         reraise=True,
     )
     try:
-        reply: Any = await retrying(_post, client, body)
+        deadline = model.timeout or _DEADLINE
+        reply = codec.loads(await retrying(client.post, "/embeddings", codec.dumps(body), deadline))
         return [each["embedding"] for each in sorted(reply["data"], key=lambda e: e["index"])]
     except ProviderError as error:
         raise ServerError(f"{model.name} could not embed: {error}") from None
-    except (LookupError, TypeError):
+    except (LookupError, TypeError, ValueError):
         raise ServerError(f"{model.name} did not answer in OpenAI's embeddings format.") from None
     finally:
         await client.close()
-
-
-async def _post(client: Client, body: codec.Json) -> Any:
-    call = client.sdk.post("/embeddings", body=body, cast_to=object, options=client.options)
-    return await client.guarded(call, client.model.timeout or _DEADLINE)
 
 
 def _passes(error: BaseException) -> bool:

@@ -4,9 +4,9 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Mapping
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from turnmill.codec import dumps, loads
+from turnmill.codec import dumps
 from turnmill.providers import readings
 from turnmill.providers.catalog import is_genuine, made_by
 from turnmill.providers.exchange import ProviderError, Request, Response
@@ -54,13 +54,9 @@ class Client:
         deadline = self.model.timeout or max(_DEADLINE, request.max_tokens * _SECONDS_PER_TOKEN)
         return await self.guarded(self._exchange(request), deadline)
 
-    async def post(self, path: str, body: bytes, deadline: float = _DEADLINE) -> Any:
-        """Use another endpoint that takes and gives JSON, by the vendor's own path for it."""
-
-        async def exchange() -> Any:
-            return loads((await self._upstream.post(path, body)).content)
-
-        return await self.guarded(exchange(), deadline)
+    async def post(self, path: str, body: bytes, deadline: float = _DEADLINE) -> bytes:
+        """Send JSON to another endpoint, by the vendor's own path for it."""
+        return (await self.guarded(self._upstream.post(path, body), deadline)).content
 
     async def close(self) -> None:
         await self.sdk.close()

@@ -57,13 +57,13 @@ class TokenCounter:
             reraise=True,
         )
         try:
-            reply: Any = await retrying(self._client.post, path, body)
+            reply: Any = loads(await retrying(self._client.post, path, body))
             count = reply["inputTokens" if self._client.model.cloud == "aws" else "input_tokens"]
         except ProviderError as error:
             if error.status in (404, 405):
                 self._endpoint = None
             return None
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, ValueError):
             return None
         return count if isinstance(count, int) and count > 0 else None
 

@@ -112,7 +112,7 @@ def tariff(model: Model) -> Tariff | None:
 
 def price_key(model: Model) -> str:
     """The same for models that cost the same, wherever the environment sends their calls."""
-    options = [_option(model, name) for name in _PRICED_OPTIONS]
+    options = [model.region, *(_option(model, name) for name in _PRICED_OPTIONS)]
     # A price that was stored has been through JSON, which turns 1 into 1.0.
     stated = model.price and _stated(model.price)
     return hashlib.sha256(dumps([model.name, model.base_url, stated, *options])).hexdigest()[:16]

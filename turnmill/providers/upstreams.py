@@ -52,8 +52,7 @@ class Upstream:
         named = (self._headers[name] for name in _ACCOUNT_HEADERS if name in self._headers)
         self.identity = "\n".join([self.url, str(self._key), *whose, *named])
         # llama.cpp closes the connection after a stream without saying so, and loses the next call.
-        closing = self._options["headers"] | {"Connection": "close"}
-        self._streaming = self._options | {"headers": closing}
+        self._streaming = self._options | {"headers": {"Connection": "close"}}
 
     def _open(self) -> list[str]:
         """Sets `url` and `sdk`. Returns what tells accounts apart, beside the URL and the key."""
@@ -128,14 +127,12 @@ class OpenAIUpstream(Upstream):
         import openai
 
         class AsyncOpenAI(Quiet, openai.AsyncOpenAI):
-            pass
+            def _validate_headers(self, *_: Any, **__: Any) -> None:
+                """Else it goes without a key only if each request says so."""
 
         model = self.model
         if not (self._key or model.base_url):
             raise missing_key(model)
-        if not self._key and "authorization" not in self._headers:
-            # This SDK goes without a key only if each request says so.
-            self._options["headers"]["Authorization"] = openai.omit
         url = model.endpoint or "https://api.openai.com/v1"
         settings = self._settings(url, openai.omit, self._own_key(openai.omit))
         # Given no key at all, an SDK would look for the vendor's own.
