@@ -124,16 +124,6 @@ class Definition(Struct, frozen=True):
             members[path] = member
         return structs.replace(self, members=members, tariffs=self.tariffs | new.tariffs)
 
-    def with_headers_of(self, agent: AnyAgent[Any]) -> "Definition":
-        """The values of a model's headers are never stored, so a worker brings its own."""
-        members = dict(self.members)
-        for path, own in agent.walk():
-            if own.setup and path in members and (setup := members[path].setup):
-                model = setup.model.with_headers_of(own.setup.model)
-                setup = structs.replace(setup, model=model)
-                members[path] = structs.replace(members[path], setup=setup)
-        return structs.replace(self, members=members)
-
     def impose_on(self, agent: AnyAgent[Any], path: str = "") -> AnyAgent[Any]:
         """A copy of code that fits this definition, which makes the moves that were frozen."""
         twin, frozen = copy.copy(agent), self.members[path]

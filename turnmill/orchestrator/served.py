@@ -49,7 +49,7 @@ class ModelBinding:
 
 class ServedBatch:
     def __init__(self, batch: StoredBatch, definition: Definition, agent: AnyAgent[Any]) -> None:
-        definition = definition.with_headers_of(agent)
+        definition = _with_own_headers(definition, agent)
         self.members = dict(definition.impose_on(agent).walk())
         self.tools = {
             f"{path}/{name}": tool
@@ -79,3 +79,13 @@ class ServedBatch:
         binding, opening = self.bindings.get(history.member), codec.decode(history.opening, Opening)
         parse = binding.wire.parse if binding else None
         return Replay(self.members[history.member], parse, history, opening, media)
+
+
+def _with_own_headers(definition: Definition, agent: AnyAgent[Any]) -> Definition:
+    """The values of a model's headers are never stored, so a worker brings its own."""
+    members = dict(definition.members)
+    for path, own in agent.walk():
+        if own.setup and path in members and (setup := members[path].setup):
+            setup = structs.replace(setup, model=setup.model.with_headers_of(own.setup.model))
+            members[path] = structs.replace(members[path], setup=setup)
+    return structs.replace(definition, members=members)

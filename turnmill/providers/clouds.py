@@ -121,21 +121,19 @@ class VertexUpstream(_Rewriting):
         return [region, project]
 
     def _fetch(self) -> tuple[str, float]:
-        import google.auth
-        from google.auth.exceptions import TransportError
-        from google.auth.transport import requests
-
+        auth = import_module("google.auth")
         try:
             if self._credentials is None:
                 scopes = ["https://www.googleapis.com/auth/cloud-platform"]
-                credentials, project = google.auth.default(scopes)
+                credentials, project = auth.default(scopes)
                 self.sdk.project_id = self.sdk.project_id or project
                 if not self.sdk.project_id:
                     raise _unset(self.model, "a project", "ANTHROPIC_VERTEX_PROJECT_ID")
                 self._credentials = credentials
-            self._credentials.refresh(requests.Request())
+            self._credentials.refresh(auth.transport.requests.Request())
         except Exception as error:
-            passes = isinstance(error, TransportError) or getattr(error, "retryable", False)
+            unreachable = isinstance(error, auth.exceptions.TransportError)
+            passes = unreachable or getattr(error, "retryable", False)
             raise NoCredentials(error, transient=passes) from None
         expiry = self._credentials.expiry
         expires_at = expiry.replace(tzinfo=UTC).timestamp() if expiry else time.time() + 3600
@@ -194,18 +192,17 @@ class AzureUpstream(Upstream):
 
 def _entra_tokens(model: Model, scope: str) -> Tokens:
     identity = _needed(model, "azure.identity", "azure")
+    errors = import_module("azure.core.exceptions")
     credentials: list[Any] = []
 
     def fetch() -> tuple[str, float]:
-        from azure.core.exceptions import ServiceRequestError, ServiceResponseError
-
         try:
             if not credentials:
                 credentials.append(identity.DefaultAzureCredential())
             token = credentials[0].get_token(scope)
         except Exception as error:
             cause = error.__cause__ or error
-            passes = isinstance(cause, ServiceRequestError | ServiceResponseError)
+            passes = isinstance(cause, errors.ServiceRequestError | errors.ServiceResponseError)
             raise NoCredentials(error, transient=passes) from None
         return token.token, token.expires_on
 
