@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -6,9 +7,19 @@ from hypothesis import settings
 
 from tests.servers import Postgres, Redis
 from tests.stage import Stage
+from turnmill import redaction
+from turnmill.heap import collect_less_often
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+collect_less_often()
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the tests of real processes, so that no worker ends on a long one alone."""
+    items.sort(key=lambda item: item.path.parent.name not in ("deploy", "recovery"))
+    # The libraries that were just imported stay for good, and need not be walked again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +34,14 @@ def own_environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+    redaction._remembered.clear()
 
 
 @pytest.fixture(scope="session")
 def postgres():
-    with Postgres() as server:
+    # Its hundreds of databases live for a moment each, and it is never killed.
+    cheap = "autovacuum=off", "full_page_writes=off", "wal_level=minimal", "max_wal_senders=0"
+    with Postgres(settings=cheap) as server:
         yield server
 
 

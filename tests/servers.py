@@ -71,11 +71,11 @@ class Redis:
 class Postgres:
     """`durable=False` skips fsync, which only a power cut would notice."""
 
-    def __init__(self, durable=False):
+    def __init__(self, durable=False, settings=()):
         self.port = free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}"
         self.folder = Path(tempfile.mkdtemp(prefix="turnmill-postgres-"))
-        self.durable = durable
+        self.durable, self._settings = durable, settings
         self.names = itertools.count()
         # PostgreSQL refuses to run as root.
         self.user = "nobody" if os.geteuid() == 0 else None
@@ -89,7 +89,7 @@ class Postgres:
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=200"]
-        settings += [] if self.durable else ["fsync=off"]
+        settings += [*self._settings, *([] if self.durable else ["fsync=off"])]
         self.process = self._launch("postgres", "-p", str(self.port), *(f"--{s}" for s in settings))
         until(lambda: _postgres_answers(self.url))
 

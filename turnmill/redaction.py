@@ -49,7 +49,8 @@ _remembered: set[str] = set()
 
 def remember(*secrets: str) -> None:
     """Hide these from now on. It is for secrets whose variable, if any, has no telling name."""
-    _remembered.update(secrets)
+    # A short word is hidden only where it stands as a password.
+    _remembered.update(secret for secret in secrets if not re.fullmatch("[a-z]{0,11}", secret))
 
 
 def redact(text: str) -> str:

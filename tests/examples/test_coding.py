@@ -59,6 +59,7 @@ def test_the_files_follow_their_rows_when_a_worker_and_its_disk_are_lost(stage, 
         return None
 
     stage.simulate(script)
+    stage.shorten_lease()
     first = start("first")
     stage.cli("submit", example.agent, example.rows)
     hold.wait_for(1, timeout=60)

@@ -17,7 +17,7 @@ from tests.servers import free_port
 from turnmill import Agent, Model
 from turnmill.agents.definition import Definition
 from turnmill.errors import DefinitionError, ServerError
-from turnmill.redaction import redact
+from turnmill.redaction import redact, remember
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,7 @@ def test_a_secret_is_known_by_where_it_stands(text):
 )
 def test_other_text_is_left_alone(text):
     os.environ.update(POSTGRES_PASSWORD="turnmill", WEB_TOKEN_FILE="/run/token.txt")
+    remember("resume")
     assert redact(text) == text
 
 
