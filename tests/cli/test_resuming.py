@@ -53,23 +53,21 @@ def test_fixing_a_tool_or_raising_a_limit_is_no_change(stage, run):
     assert outputs(stage) == ["Refunded 1.", "Paid back 2."]
 
 
-@pytest.mark.parametrize(("rows", "named"), [("axc", "row 2"), ("ab", "it has 3 rows")])
+@pytest.mark.parametrize(("rows", "named"), [("axc", "1 new"), ("ab", "0 new")])
 def test_other_rows_are_never_mixed_in(stage, run, rows, named):
     stage.rows("abc")
     run()
     stage.rows(rows)
-    assert named in run(expect=2).err
-    run("--new")
+    assert f"{named}, 0 changed, 2 kept" in run().err
     assert outputs(stage) == list(rows.upper())
 
 
-def test_starting_afresh_asks_before_it_repeats_side_effects(stage, run):
+def test_starting_afresh_repeats_side_effects_only_when_told_to(stage, run):
     stage.rows(["refund 1", "refund 2", "a"])
     run()
-    question = run("--new", expect=2).err
-    assert "2 tool calls with side effects" in question and "--yes" in question
-    assert len(Path("refunds.txt").read_text().split()) == 2
     run("--new", "--yes")
+    assert len(Path("refunds.txt").read_text().split()) == 2
+    run("--new", "--repeat-side-effects")
     assert len(Path("refunds.txt").read_text().split()) == 4
 
 

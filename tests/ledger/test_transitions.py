@@ -15,7 +15,18 @@ from hypothesis.stateful import (
 from sqlalchemy import select
 
 from tests.ledger.seeds import new_batch, new_lease
-from turnmill.ledger import batches, control, holds, ids, leases, retries, schedule, tables
+from turnmill.ledger import (
+    batches,
+    control,
+    deletion,
+    handover,
+    holds,
+    ids,
+    leases,
+    retries,
+    schedule,
+    tables,
+)
 from turnmill.ledger.session import perform
 from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import within
@@ -187,15 +198,15 @@ class Ledger(RuleBasedStateMachine):
         assert not any(run.state == "open" for run in self.runs.values())
 
     @precondition(lambda self: self.tally.ended or self.state != "active")
-    @rule(tool_errors=st.booleans(), repeat=st.booleans())
-    def retry(self, tool_errors, repeat):
-        report, before = retries.Retried(), self.records
+    @rule(tool_errors=st.booleans())
+    def retry(self, tool_errors):
+        choice, before = retries.Choice(tool_errors=tool_errors), self.records
         self.database.write(control.revive, self.batch, True)
-        if roots := self.database.read(retries.candidates, self.batch, (), tool_errors):
-            self.database.write(retries.retry, roots, report, tool_errors, repeat)
+        chosen = self.database.read(retries.candidates, self.batch, choice)
+        report = self.database.write(handover.retry, self.batch, chosen, choice)
         self.look()
         aside = [record for record in before if record not in self.records]
-        assert repeat or not any(record.effect for record in aside)
+        assert tool_errors or not any(record.effect for record in aside)
         assert tool_errors or not any(record.kind == "tool" for record in aside)
         self.spent_permission -= {ids.step_id(*record[:3]) for record in aside}
         self.transcript, self.committed = {}, []
@@ -250,7 +261,7 @@ class Ledger(RuleBasedStateMachine):
     def teardown(self):
         for lease in self.leases:
             self.database.write(leases.expire_lease, lease)
-        control.remove(self.database, self.batch)
+        deletion.remove(self.database, self.batch)
         with self.database.reading() as tx:
             left = [t.name for t in tables.metadata.sorted_tables if tx.all(select(t).limit(1))]
         assert left == ["turnmill_identity"]

@@ -46,7 +46,9 @@ def test_a_cancel_keeps_what_was_under_way_and_a_retry_goes_on_from_there(stage,
 def test_a_batch_can_be_deleted_while_it_runs_and_others_go_on(stage, ledger):
     stage.simulate(shop.script())
     doomed = turnmill.submit(shop.agent, shop.rows("refund:wait"), name="doomed")
-    kept = turnmill.submit(shop.agent, shop.rows("refund:wait"), name="kept")
+    kept = turnmill.submit(
+        shop.agent, shop.rows("refund:wait"), name="kept", repeat_side_effects=True
+    )
     until(lambda: len(shop.started()) == 2)
     stage.cli("delete", "doomed", "--yes")
     shop.let_go()
@@ -84,14 +86,13 @@ def test_redoing_rows_whose_tools_raised_repeats_no_side_effect_unasked(stage, l
     batch = turnmill.run(shop.agent, rows)
     assert "2 rows succeeded despite tool errors" in stage.cli("wait").err
     shop.let_go()
-    report = batch.retry(tool_errors=True)
-    assert (report.rows, report.would_repeat_side_effects) == (1, 1)
-    assert batch.wait().succeeded_despite_tool_errors == 1
-    assert batch.result(1).output == "refund done; look done"
+    assert batch.retry(tool_errors=True).rows == 2
+    assert batch.wait().succeeded_despite_tool_errors == 0
+    assert shop.outputs(batch)[:2] == ["refund done; look done", "look done; refund done"]
     assert len(shop.started("refund")) == 2
 
-    assert batch.retry(tool_errors=True, repeat_side_effects=True).rows == 1
-    assert batch.wait().succeeded_despite_tool_errors == 0
+    assert batch.retry(rows=[2], repeat_side_effects=True).rows == 1
+    batch.wait()
     assert len(shop.started("refund")) == 3
 
 

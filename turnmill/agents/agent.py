@@ -11,7 +11,7 @@ from turnmill.agents.checks import Guardrail
 from turnmill.agents.conversation import BYTES_PER_TOKEN
 from turnmill.agents.guards import Guards
 from turnmill.agents.loop import agent_loop
-from turnmill.agents.member import SUMMARISER, AnyAgent, OutputT
+from turnmill.agents.member import SUMMARISER, AnyAgent, Key, OutputT
 from turnmill.agents.moves import Call, Delegate, Opening, Program, Run
 from turnmill.agents.opening import read_history
 from turnmill.agents.output import Output
@@ -47,6 +47,7 @@ class Agent(AnyAgent[OutputT]):
         memory: A `Memory` to recall from, search and add to.
         guardrails: Checks on the input, each call, each result and the output, in order.
         description: What a supervisor is told that this agent is for.
+        key: The column, or columns, by which a row is known from one batch to the next.
     """
 
     setup: Setup
@@ -71,8 +72,9 @@ class Agent(AnyAgent[OutputT]):
         memory: LongTermMemory | None = None,
         guardrails: Iterable[Guardrail] = (),
         description: str = "",
+        key: Key = None,
     ) -> None:
-        super().__init__(name, description)
+        super().__init__(name, description, key)
         if not isinstance(system, str):
             raise DefinitionError(f"The system prompt of {name} must be text.")
         self.prompt = Prompt(prompt, name)

@@ -1,5 +1,6 @@
 """What the engine needs of an agent, whether it is one model or a team."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,27 @@ SUMMARISER = "context:summariser"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 
 
+Key = str | Sequence[str] | None
+
+
+def key_columns(key: Key) -> list[str]:
+    columns = [key] if isinstance(key, str) else key or []
+    if not isinstance(columns, list | tuple) or not all(
+        isinstance(c, str) and c.strip() for c in columns
+    ):
+        raise DefinitionError(f"A key must be a column's name, or a list of them, not {key!r}.")
+    return [*dict.fromkeys(columns)]
+
+
+def _callers_folder() -> Path | None:
+    """Where the code is that defines an agent, if that is a file."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("turnmill."):
+        frame = frame.f_back
+    file = frame and frame.f_globals.get("__file__")
+    return Path(file).resolve().parent if file else None
+
+
 class AnyAgent(ABC, Generic[OutputT]):
     prompt: Prompt
     output: Output
@@ -39,15 +61,18 @@ class AnyAgent(ABC, Generic[OutputT]):
     guardrails: "Sequence[Guardrail]" = ()
     # Whether it does a job of turnmill's own, as a summariser or a guardrail's judge does.
     internal = False
+    # Whether its members redo each other's work, so that the record of effects is heeded.
+    reruns = False
     # Whether it goes on past a failed call, so that a retry leaves a gap in its records.
     leaves_gaps = False
 
-    def __init__(self, name: str, description: str = "") -> None:
+    def __init__(self, name: str, description: str = "", key: Key = None) -> None:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise DefinitionError(
                 f"{name!r} cannot be an agent's name. Use up to 64 letters, digits, - and _."
             )
-        self.name, self.description = name, description
+        self.name, self.description, self.key = name, description, key_columns(key)
+        self.folder = _callers_folder()
         # What its moves may name. An internal tool is not offered to the model.
         self.tools: Mapping[str, Tool] = {}
         self.members: Mapping[str, AnyAgent[object]] = {}

@@ -12,12 +12,15 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.errors import InputError
-from turnmill.ledger import batches, holds, ids, pages
+from turnmill.ledger import batches, effects, holds, ids, pages
 from turnmill.ledger.database import Database
+from turnmill.ledger.effects import Earlier
 from turnmill.ledger.holds import Decision, Held, Lapsed
 from turnmill.ledger.holds import Verdict as Verdict
+from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HARMLESS_HOLDS, HOLDS, Lapse
 from turnmill.ledger.work import Hold as Hold
+from turnmill.tools import ToolResult
 
 _AT_ONCE = 1000
 _ID = re.compile(r"[0-9a-f]{16}")
@@ -31,11 +34,26 @@ _ENDS = {
 }
 
 
+class EarlierCall(Struct):
+    """The call that a held one could repeat. What a deleted batch had is None.
+
+    `outcome` is "done", or "doubt" if it may or may not have gone through.
+    """
+
+    tool: str
+    arguments: Any
+    result: str | None
+    outcome: str
+    batch: str | None
+    row: int
+    at: float
+
+
 class HeldCall(Struct):
     """`id` names this one hold: if the call is held again, it has another.
 
     `reason` is "approval", "crash" (the call may have gone through), "doubt" (an earlier one
-    may have) or "rehearsal". `why` says it in words.
+    may have), "repeat" (it could repeat an `earlier` one) or "rehearsal". `why` says it in words.
     """
 
     id: str
@@ -46,6 +64,7 @@ class HeldCall(Struct):
     reason: Hold
     why: str
     since: float
+    earlier: EarlierCall | None = None
 
     @property
     def may_repeat(self) -> bool:
@@ -81,17 +100,42 @@ def held_calls(
     database: Database, batch: int | None = None, limit: int | None = None
 ) -> list[HeldCall]:
     """Oldest first."""
-    return [*map(_call, database.read(holds.held, batch, limit))]
+    with database.reading() as tx:
+        return describe(tx, holds.held(tx, batch, limit))
 
 
 def count(database: Database) -> int:
     return database.read(pages.held_count)
 
 
-def _call(held: Held) -> HeldCall:
-    call, why = codec.decode(held.input, Call), codec.loads(held.note) or ""
-    where = held.id, held.batch, ids.row_of(held.step_id)
-    return HeldCall(*where, call.tool, call.arguments, held.reason, why, held.since)
+def describe(tx: Transaction, held: Sequence[Held]) -> list[HeldCall]:
+    repeated = effects.look_up(tx, {h.repeats for h in held if h.repeats and h.reason == "repeat"})
+    earlier = dict(zip(repeated, earlier_calls(tx, [*repeated.values()]), strict=True))
+    calls = []
+    for each in held:
+        call, why = codec.decode(each.input, Call), codec.loads(each.note) or ""
+        where = each.id, each.batch, ids.row_of(each.step_id)
+        before = earlier.get(each.repeats or "")
+        calls.append(
+            HeldCall(*where, call.tool, call.arguments, each.reason, why, each.since, before)
+        )
+    return calls
+
+
+def earlier_calls(tx: Transaction, found: Sequence[Earlier]) -> list[EarlierCall]:
+    names = {id: batches.name_of(tx, id) for id in {ids.batch_of(e.effect.run_id) for e in found}}
+    return [
+        EarlierCall(
+            each.effect.tool,
+            codec.decode(each.call, Call).arguments if each.call else None,
+            codec.decode(each.result, ToolResult).text if each.result else None,
+            each.state,
+            names[ids.batch_of(each.effect.run_id)],
+            ids.row_of(each.effect.run_id),
+            each.effect.at,
+        )
+        for each in found
+    ]
 
 
 def covered_by_all(calls: Iterable[HeldCall], kinds: Sequence[str] = ()) -> list[HeldCall]:

@@ -63,6 +63,7 @@ class AsyncBatch(Generic[OutputT]):
     pause = _threaded(Batch.pause)
     resume = _threaded(Batch.resume)
     cancel = _threaded(Batch.cancel)
+    older_copies = _threaded(Batch.older_copies)
     delete = _threaded(Batch.delete)
     retry = _threaded(Batch.retry)
     approvals = _threaded(Batch.approvals)

@@ -1,11 +1,13 @@
 """Keeping one embedded worker on a batch, for as long as the batch can move."""
 
 import threading
+from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnmill.agents.member import AnyAgent
-from turnmill.api.status import Progress
+from turnmill.api.status import Progress, moves, unattended_siblings
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 
@@ -14,9 +16,60 @@ if TYPE_CHECKING:
 
 
 class Background:
+    """A batch's own worker, and one for each of its siblings that it has to see through."""
+
     def __init__(self, database: Database, batch: int, agent: AnyAgent[Any], concurrency: int):
         self._database, self._batch = database, batch
         self._agent, self._concurrency = agent, concurrency
+        self._own = self._worker_for(batch, lambda progress: progress.state == "running", True)
+        self._others: dict[int, _Restarter] = {}
+
+    @property
+    def works_on_siblings(self) -> bool:
+        return any(other.is_working for other in self._others.values())
+
+    def start(self) -> None:
+        """Raises whatever ended a previous worker."""
+        self._own.start()
+        self.start_siblings()
+
+    def start_siblings(self) -> None:
+        for id in self._database.read(unattended_siblings, self._database, self._batch):
+            if id not in self._others:
+                newer = id > self._batch
+                self._others[id] = self._worker_for(id, partial(moves, whole=newer), newer)
+            self._others[id].start()
+
+    def stop(self) -> None:
+        for each in (self._own, *self._others.values()):
+            each.stop()
+
+    def wait(self, seconds: float) -> None:
+        """Return early if a worker ends."""
+        working = [each for each in (self._own, *self._others.values()) if each.is_working]
+        (working or [self._own])[0].wait(seconds)
+
+    def _worker_for(
+        self, id: int, can_move: Callable[[Progress], bool], admits: bool
+    ) -> "_Restarter":
+        return _Restarter(self._database, id, self._agent, self._concurrency, can_move, admits)
+
+
+class _Restarter:
+    """Keeps one worker on one batch."""
+
+    def __init__(
+        self,
+        database: Database,
+        batch: int,
+        agent: AnyAgent[Any],
+        concurrency: int,
+        can_move: Callable[[Progress], bool],
+        admits: bool,
+    ) -> None:
+        self._database, self._batch = database, batch
+        self._agent, self._concurrency = agent, concurrency
+        self._can_move, self._admits = can_move, admits
         self._worker: EmbeddedWorker | None = None
         self._starting = threading.Lock()
         # A change can land between the worker's last look and its leaving. So it leaves only if
@@ -24,8 +77,12 @@ class Background:
         self._deciding = threading.Lock()
         self._asked = self._leaving = False
 
+    @property
+    def is_working(self) -> bool:
+        worker = self._worker
+        return worker is not None and not worker.ended.done()
+
     def start(self) -> None:
-        """Raises whatever ended the previous worker."""
         from turnmill.workers.embedded import EmbeddedWorker
 
         with self._starting:
@@ -37,7 +94,12 @@ class Background:
             if self._worker is None:
                 self._leaving = False
                 self._worker = EmbeddedWorker(
-                    self._database, [self._agent], self._batch, self._concurrency, self._may_leave
+                    self._database,
+                    [self._agent],
+                    self._batch,
+                    self._concurrency,
+                    self._may_leave,
+                    self._admits,
                 )
 
     def stop(self) -> None:
@@ -53,7 +115,7 @@ class Background:
 
     def _may_leave(self, tx: Transaction) -> bool:
         self._asked = False
-        settled = Progress(tx, self._database, self._batch).state != "running"
+        settled = not self._can_move(Progress(tx, self._database, self._batch))
         with self._deciding:
             self._leaving = settled and not self._asked
             return self._leaving

@@ -3,22 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
+from typing import Any
 
 from turnmill.agents.member import AnyAgent, OutputT
-from turnmill.api import approvals, economy
+from turnmill.api import approvals, economy, selection
 from turnmill.api.approvals import HeldCall, HoldStatus
 from turnmill.api.background import Background
 from turnmill.api.budgets import check_budget
 from turnmill.api.deployment import Deployment
 from turnmill.api.products import Products
+from turnmill.api.selection import Where
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.errors import ServerError
-from turnmill.ledger import allowances, batches, control, reports, retries
+from turnmill.ledger import allowances, batches, control, deletion, handover, reports, retries
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.holds import Verdict
-from turnmill.ledger.retries import Retried
+from turnmill.ledger.retries import Choice, Retried
 from turnmill.rows import Result
 
 log = logging.getLogger(__name__)
@@ -90,11 +93,12 @@ class Batch(Products[OutputT]):
                 if self._database.file or time.monotonic() - heard_at > _OUTAGE_PATIENCE:
                     raise
             else:
-                if status.settled:
+                if not status.settled:
+                    self.start()
+                elif not self._works_on_siblings():
                     self.stop()
                     yield status
                     return
-                self.start()
                 yield status
                 # With very many steps waiting, looking is costly and must not crowd out the work.
                 rest = min(10 * (heard_at - asked_at), _LONGEST_REST)
@@ -114,10 +118,10 @@ class Batch(Products[OutputT]):
         """A few times a second, the records of the rows that have ended since, if any."""
         unseen: set[int] = set()
         admitted = 0
-        for _ in self.watch():
+        for status in self.watch():
             with self._database.reading() as tx:
                 batch, still_open = batches.get(tx, self.id), reports.open_rows(tx, self.id)
-            latest = batch.total if batch.state == "cancelled" else batch.admitted
+            latest = batch.total if status.state in ("finished", "cancelled") else batch.admitted
             unseen.update(range(admitted + 1, latest + 1))
             admitted, ended = latest, sorted(unseen - still_open.keys())
             unseen.difference_update(ended)
@@ -137,7 +141,7 @@ class Batch(Products[OutputT]):
         amount = check_budget(self.definition, budget)
         if not keep_errors:
             control.settle(self._database, self.id)
-        with self._database.writing() as tx:
+        with self._agents_lock(), self._database.writing() as tx:
             if amount is not None:
                 allowances.set_budget(tx, self.id, amount)
             report = control.resume(tx, self.id, asked=True, redo=not keep_errors)
@@ -149,37 +153,55 @@ class Batch(Products[OutputT]):
         self._database.write(control.cancel, self.id)
         return economy.call_off(self._database, self.id)
 
-    def delete(self) -> list[str]:
-        """Cancel the batch, and remove it with its results. Returns any warnings."""
-        warnings = self.cancel()
+    def older_copies(self) -> list["Batch[Any]"]:
+        """The batches that had this one's name before a changed input or `new` took it."""
+        with self._database.reading() as tx:
+            found = batches.older_copies(tx, batches.get(tx, self.id))
+        return [Batch(self.deployment, copy.id, copy.name) for copy in found]
+
+    def delete(self, *, copies: bool = False) -> list[str]:
+        """Cancel the batch, and remove it with its results. Returns any warnings.
+
+        Results that other batches keep stay theirs. With `copies`, its older copies go too.
+        """
+        warnings = [w for copy in (self.older_copies() if copies else ()) for w in copy.delete()]
+        warnings += self.cancel()
         self.stop()
-        control.remove(self._database, self.id)
+        deletion.remove(self._database, self.id)
         return warnings
 
     def retry(
         self,
         kinds: Collection[str] = (),
         *,
+        rows: str | Iterable[int] | None = None,
+        where: Where | None = None,
         tool_errors: bool = False,
         repeat_side_effects: bool = False,
     ) -> Retried:
-        """Continue rows that did not succeed from the step that failed.
+        """Continue rows that did not succeed from the step that failed, or redo chosen rows.
 
-        This ends a pause too, unless a person asked for it.
+        The record of effects keeps a side effect from being repeated. This ends a pause too,
+        unless a person asked for it.
 
         Args:
             kinds: Only rows whose error is of one of these kinds.
-            tool_errors: Instead, redo ended rows from their first tool call that failed.
-            repeat_side_effects: Also take rows where that means making such a call again.
+            rows: Redo these from their start, even if they succeeded: numbers, or "3,10-20".
+            where: Likewise the rows that have these values in their input or output.
+            tool_errors: Redo ended rows from their first tool call that failed.
+            repeat_side_effects: Let these rows have again the effects that they have had.
         """
         database = self._database
-        control.settle(database, self.id)
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        roots = database.read(retries.candidates, self.id, kinds, tool_errors)
-        report = Retried(database.write(control.revive, self.id, not kinds and not tool_errors))
-        for start in range(0, len(roots), _RETRY_AT_ONCE):
-            some = roots[start : start + _RETRY_AT_ONCE]
-            database.write(retries.retry, some, report, tool_errors, repeat_side_effects)
+        choice = Choice(kinds, tool_errors, self._select(rows, where), repeat_side_effects)
+        control.settle(database, self.id)
+        with self._agents_lock():
+            chosen = database.read(retries.candidates, self.id, choice)
+            everything = not (kinds or tool_errors) and choice.rows is None
+            report = Retried(database.write(control.revive, self.id, everything))
+            for start in range(0, len(chosen), _RETRY_AT_ONCE):
+                some = chosen[start : start + _RETRY_AT_ONCE]
+                report.add(database.write(handover.retry, self.id, some, choice))
         self.start()
         return report
 
@@ -208,6 +230,29 @@ class Batch(Products[OutputT]):
         """Stop working on the batch in this process, once the calls in flight have finished."""
         if self._background:
             self._background.stop()
+
+    def _agents_lock(self) -> AbstractContextManager[None]:
+        """No run that has ended is reopened while a submission decides to keep it."""
+        return self._database.exclusive(f"agent {self._database.read(batches.get, self.id).agent}")
+
+    def _select(self, rows: str | Iterable[int] | None, where: Where | None) -> set[int] | None:
+        chosen = None
+        if rows is not None:
+            total = self._database.read(batches.get, self.id).total
+            chosen = selection.numbers(rows, total, self.name)
+        if where:
+            columns = self._database.read(batches.input_columns, self.id)
+            found = selection.matching(
+                self._plain(None), where, columns, self.definition.fields or ()
+            )
+            chosen = found if chosen is None else chosen & found
+        return chosen
+
+    def _works_on_siblings(self) -> bool:
+        """Rows that are absent from this batch go on in the older one that had started them."""
+        if self._background:
+            self._background.start_siblings()
+        return self._background is not None and self._background.works_on_siblings
 
     def _decide(
         self, calls: Sequence[str], verdict: Verdict, text: str, by: str | None

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from dotenv import load_dotenv
+from dotenv import dotenv_values, load_dotenv
 
 from turnmill.errors import InputError, ServerError
 from turnmill.ledger import batches, exports
 from turnmill.ledger.database import Database
+
+_LOCAL = Path(".turnmill/ledger.db")
 
 
 class _Ledger:
@@ -37,7 +39,7 @@ class Deployment:
     @classmethod
     def local(cls) -> "Deployment":
         """The current folder's own ledger."""
-        return cls(f"sqlite:///{Path('.turnmill/ledger.db').resolve()}")
+        return cls(f"sqlite:///{_LOCAL.resolve()}")
 
     @classmethod
     def from_environment(cls) -> "Deployment":
@@ -78,3 +80,16 @@ class Deployment:
 
     def has_written(self, location: str) -> bool:
         return self.has_ledger and self.database.read(exports.is_noted, location)
+
+    def refuse_second_ledger(self, agent: str, folder: Path | None) -> None:
+        """A ledger made by starting in the wrong folder would know nothing of earlier effects."""
+        if self.has_ledger or not folder or self.database_url != self.local().database_url:
+            return
+        named = dotenv_values(folder / ".env", encoding="utf-8-sig").get("TURNMILL_DATABASE_URL")
+        theirs = f"the one that {folder / '.env'} names" if named else folder / _LOCAL
+        if not os.environ.get("TURNMILL_DATABASE_URL") and (named or (folder / _LOCAL).exists()):
+            raise InputError(
+                f"This would start a new ledger, {_LOCAL.resolve()}, while the folder of {agent} "
+                f"has {theirs}. A new one knows nothing of the side effects so far, and could "
+                f"repeat them. Start from {folder}, or name a ledger in TURNMILL_DATABASE_URL."
+            )

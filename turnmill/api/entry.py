@@ -10,7 +10,9 @@ from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.api import submission
 from turnmill.api.batch import DEFAULT_CONCURRENCY, PAUSE_STANDS, Batch
 from turnmill.api.deployment import Deployment
-from turnmill.api.submission import Confirm, Confirmation, Source, SubmitOptions, Submitted
+from turnmill.api.options import SubmitOptions
+from turnmill.api.repeat_check import acting_tools
+from turnmill.api.submission import Confirm, Confirmation, Source, Submitted
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches
 from turnmill.providers import require_key, schema_problems
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 class RunOptions(SubmitOptions, total=False):
     """
     concurrency: Steps in flight in this process, when there is no fleet.
-    yes: Go ahead though `new` repeats the side effects of the batch that it replaces.
+    yes: Answer yes to what the terminal would ask.
     """
 
     concurrency: int
@@ -39,6 +41,8 @@ def submit(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
     )
     for note in made.notes:
         log.warning("%s", note)
+    if made.counts:
+        log.info("%s", made.counts.describe())
     batch.start()
     return batch
 
@@ -90,6 +94,8 @@ def enter(
         brokers.check_broker(deployment.broker_url)
     elif to_work_here:
         require_keys(agent)
+    if acting_tools(agent) and not how.get("trial"):
+        deployment.refuse_second_ledger(agent.name, agent.folder)
     made = submission.record(deployment.database, agent, rows, options, confirm, **how)
     if made.batch.pause:
         made.notes.append(PAUSE_STANDS)

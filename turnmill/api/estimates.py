@@ -26,7 +26,8 @@ _CLOSE_ENOUGH = 0.1
 
 
 class Estimate(Struct):
-    """`cost_usd` is for the whole batch, pilot included, and None if the price is unknown.
+    """`cost_usd` is for the `rows` that are new or changed, pilot included. It is None if the
+    price is unknown.
 
     `seconds` is for the rows that are left, and `limited_by` says what sets that pace.
     """
@@ -60,9 +61,13 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
         raise InputError(f"The pilot needs at least one row, not {pilot}.")
     database = batch.deployment.database
     stored = database.read(batches.get, batch.id)
-    most = min(stored.total, pilot or max(_FIRST_ROWS, min(_MOST_ROWS, stored.total // 10)))
+    left = database.read(pilots.candidates, stored)
+    if not left:
+        nothing, notes = Range(0, 0, 0), list(_notes(batch.status(), 0))
+        return Estimate(batch.name, 0, 0, 0, nothing, nothing, "having no row to start", notes)
+    most = min(len(left), pilot or max(_FIRST_ROWS, min(_MOST_ROWS, len(left) // 10)))
     # Seeded by the batch, so that asking again pays for no other rows.
-    chosen = random.Random(stored.token).sample(range(1, stored.total + 1), most)
+    chosen = random.Random(stored.token).sample(left, most)
     size = most if pilot else min(most, _FIRST_ROWS)
     while True:
         database.write(pilots.start, batch.id, chosen[:size])
@@ -72,14 +77,16 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
             batch.stop()
         if status.state in ("paused", "cancelled", "out_of_budget"):
             raise TurnmillError(" ".join(["The pilot could not finish.", *status.reasons]))
-        found = _predict(batch, status, chosen[:size], concurrency)
+        found = _predict(batch, status, chosen[:size], len(left), concurrency)
         cost = found.cost_usd
         if size == most or not cost or cost.high - cost.likely <= _CLOSE_ENOUGH * cost.likely:
             return found
         size = min(most, 2 * size)
 
 
-def _predict(batch: Batch[Any], status: BatchStatus, rows: list[int], concurrency: int) -> Estimate:
+def _predict(
+    batch: Batch[Any], status: BatchStatus, rows: list[int], total: int, concurrency: int
+) -> Estimate:
     stories = [batch.transcript(row) for row in rows]
     tariffs = {model.name: batch.definition.tariff(model) for model in batch.definition.models}
     sizes, all_sizes = batch.deployment.database.read(pilots.sizes, batch.id, rows)
@@ -87,13 +94,13 @@ def _predict(batch: Batch[Any], status: BatchStatus, rows: list[int], concurrenc
     measured = [_measure(story) for story in stories]
 
     def rest(values: list[float]) -> Range:
-        return extrapolate(sizes, values, status.total - len(rows), all_sizes - sum(sizes))
+        return extrapolate(sizes, values, total - len(rows), all_sizes - sum(sizes))
 
     cost = None
     if status.cost_usd is not None:
         # The real run warms the cache once more. Its other rows pay what a warm one does.
         steady = rest([row["cost"] - extra for row, extra in zip(measured, warming, strict=True)])
-        again = max(warming) if len(rows) < status.total else 0
+        again = max(warming) if len(rows) < total else 0
         cost = steady.scaled(1, sum(row["cost"] for row in measured) + again)
     slots = concurrency * max(1, status.workers)
     paces = {
@@ -106,9 +113,7 @@ def _predict(batch: Batch[Any], status: BatchStatus, rows: list[int], concurrenc
     limited_by = max(paces, key=lambda name: paces[name].likely)
     seconds = paces[limited_by].scaled(1, max(row["seconds"] for row in measured))
     notes = list(_notes(status, len(rows)))
-    return Estimate(
-        batch.name, status.total, len(rows), status.cost_usd, cost, seconds, limited_by, notes
-    )
+    return Estimate(batch.name, total, len(rows), status.cost_usd, cost, seconds, limited_by, notes)
 
 
 def _measure(story: Transcript) -> dict[str, float]:
@@ -159,6 +164,8 @@ def _all_steps(steps: list[TranscriptStep]) -> Iterator[TranscriptStep]:
 
 
 def _notes(status: BatchStatus, rows: int) -> Iterator[str]:
+    if status.came_as and (unfinished := status.came_as.unfinished):
+        yield f"{unfinished:,} rows that have started go on where they are, and are not priced."
     if held := status.rows["waiting"]:
         yield (
             f"{held:,} of the {rows:,} pilot rows stopped at a tool that is not read-only. One "

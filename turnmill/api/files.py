@@ -3,19 +3,21 @@
 from typing import Any
 
 from turnmill.api.batch import Batch
-from turnmill.ledger import ids, workspaces
+from turnmill.ledger import reports, workspaces
 from turnmill.tools import PRIVATE
 from turnmill.tools.toolbox.images import as_image as as_image
 
 
 def sizes(batch: Batch[Any], row: int) -> dict[str, int]:
-    found = batch.deployment.database.read(workspaces.sizes, ids.root_run(batch.id, row))
+    found = batch.deployment.database.read(workspaces.sizes, _run_of(batch, row))
     return {path: found[path] for path in sorted(found) if not path.startswith(PRIVATE)}
 
 
 def content(batch: Batch[Any], row: int, path: str) -> bytes | None:
     if path.startswith(PRIVATE):
         return None
-    return batch.deployment.database.read(
-        workspaces.fetch, ids.root_run(batch.id, row), [path]
-    ).get(path)
+    return batch.deployment.database.read(workspaces.fetch, _run_of(batch, row), [path]).get(path)
+
+
+def _run_of(batch: Batch[Any], row: int) -> str:
+    return batch.deployment.database.read(reports.home_of, batch.id, row)

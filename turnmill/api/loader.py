@@ -1,80 +1,58 @@
-"""Turning rows into prompts, and storing them in short transactions."""
+"""Storing an input's rows, in short transactions, where no worker sees them yet."""
 
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from contextlib import closing
 
 from turnmill import codec
-from turnmill.agents.intake import Intake
-from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Opening
-from turnmill.errors import InputError
+from turnmill.api.keying import Keying, Occurrences
+from turnmill.api.matcher import Matcher
+from turnmill.api.repeat_check import RepeatCheck
+from turnmill.api.spool import Entry, Spool
 from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.workspaces import Blob
-from turnmill.rows import Row
-
-_CHUNK_ROWS = 5000
-_CHUNK_BYTES = 4_000_000
 
 
-class Loader:
-    """Checks the rows that a batch already has against the input, and stores the rest unseen."""
+def load(
+    database: Database,
+    batch: StoredBatch,
+    spool: Spool,
+    keying: Keying,
+    matcher: Matcher | None,
+    check: RepeatCheck | None,
+    acts: bool,
+) -> None:
+    """Store the rows that come after those that the batch has. An agent that `acts` has tools that
+    are not read-only."""
+    database.write(batches.drop_rows_after, batch.id, batch.total)
+    with closing(Occurrences()) as seen:
+        for chunk in spool:
+            if matcher and not keying.key:
+                _identify_by_content(chunk.entries, keying, seen)
+            entries = [entry for entry in chunk.entries if entry.number > batch.total]
+            if not entries:
+                continue
+            inputs = [
+                Input(ids.row_key(batch.id, e.number), e.input, e.opening, e.identity)
+                for e in entries
+            ]
+            if matcher:
+                matcher.match(entries, inputs)
+            to_run = [pair for pair in zip(entries, inputs, strict=True) if not pair[1].kept_in]
+            for entry, row in to_run if acts else ():
+                row.prompt = keying.prompt(entry.input, entry.opening)
+            if check:
+                check.look([pair for pair in to_run if pair[1].previous is None])
+            digests = {digest for entry, _ in to_run for digest in entry.files}
+            blobs = [Blob(batch.id, digest, chunk.files[digest]) for digest in sorted(digests)]
+            database.write(batches.add_rows, inputs, blobs)
+    if check:
+        check.conclude()
 
-    def __init__(self, database: Database, batch: StoredBatch, agent: AnyAgent[Any]) -> None:
-        self._database, self._batch, self._intake = database, batch, Intake(agent)
-        self._inputs: list[Input] = []
-        self._blobs: dict[str, Blob] = {}
-        self._bytes = 0
 
-    def load(self, rows: Iterable[Row]) -> int:
-        """Returns the new total."""
-        batch, count, bad, first_problem = self._batch, 0, 0, ""
-        self._database.write(batches.drop_rows_after, batch.id, batch.total)
-        stored = batches.stored_rows(self._database, batch)
-        for count, row in enumerate(rows, 1):
-            opening = self._open(row)
-            if opening.problem:
-                bad, first_problem = bad + 1, first_problem or f"{row.place}: {opening.problem}"
-            new = Input(ids.row_key(batch.id, count), codec.dumps(row.data), codec.dumps(opening))
-            if count <= batch.total:
-                self._compare(row, count, new, next(stored))
-                self._blobs.clear()
-            else:
-                self._add(new)
-        if count < batch.total:
-            self._differs(f"it has {batch.total:,} rows, and this input gives only {count:,}")
-        if bad == count:
-            raise InputError(f"No row can be made into a prompt. {first_problem}")
-        self._flush()
-        return count
-
-    def _open(self, row: Row) -> Opening:
-        opening, files = self._intake.open(row)
-        for digest, data in files.items():
-            if digest not in self._blobs:
-                self._blobs[digest] = Blob(self._batch.id, digest, data)
-                self._bytes += len(data)
-        return opening
-
-    def _compare(self, row: Row, number: int, new: Input, old: Input) -> None:
-        if new.input != old.input and codec.loads(new.input) != codec.loads(old.input):
-            self._differs(f"its row {number:,} is not the same as {row.place}")
-        if new.opening != old.opening:
-            self._differs(f"the prompt or the attachments of row {number:,} have changed")
-
-    def _differs(self, how: str) -> NoReturn:
-        raise InputError(
-            f"Batch {self._batch.name} exists, but {how}. "
-            "Start afresh with --new, or keep both with --name."
-        )
-
-    def _add(self, new: Input) -> None:
-        self._inputs.append(new)
-        self._bytes += len(new.input) + len(new.opening)
-        if len(self._inputs) >= _CHUNK_ROWS or self._bytes >= _CHUNK_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        self._database.write(batches.add_rows, self._inputs, list(self._blobs.values()))
-        self._inputs, self._blobs, self._bytes = [], {}, 0
+def _identify_by_content(entries: Sequence[Entry], keying: Keying, seen: Occurrences) -> None:
+    for entry in entries:
+        opening = codec.decode(entry.opening, Opening)
+        entry.identity = keying.by_content(codec.loads(entry.input), opening, seen)

@@ -16,7 +16,7 @@ from turnmill.api import results, transcripts
 from turnmill.api.deployment import Deployment
 from turnmill.api.transcripts import Transcript
 from turnmill.errors import DefinitionError, InputError
-from turnmill.ledger import batches, exports, ids, ratings, reports, workspaces
+from turnmill.ledger import batches, exports, ratings, reports, workspaces
 from turnmill.rows import (
     Destination,
     Result,
@@ -151,8 +151,8 @@ class Products(Generic[OutputT]):
         return transcripts.tell(result, self._database.read(reports.family, self.id, result.row))
 
     def _files(self, row: int) -> dict[str, bytes]:
-        run = ids.root_run(self.id, row)
         with self._database.reading() as tx:
+            run = reports.home_of(tx, self.id, row)
             paths = [path for path in workspaces.sizes(tx, run) if not path.startswith(PRIVATE)]
             return workspaces.fetch(tx, run, paths) if paths else {}
 

@@ -1,16 +1,16 @@
 """Each row's record, read a page at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from turnmill import codec
 from turnmill.errors import InputError
-from turnmill.ledger import batches, ratings, reports
-from turnmill.ledger.change import StoredRun
+from turnmill.ledger import batches, ids, ratings, reports
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.work import StoredRun
 from turnmill.money import usd
 from turnmill.rows import Result, RowError, Status
 
@@ -23,13 +23,17 @@ _CANCELLED = RowError("cancelled", "The batch was cancelled.")
 def read(database: Database, batch: int, numbers: Sequence[int]) -> Iterator[Result[Any]]:
     """Pages grow or shrink with the rows' size, so that long documents do not fill the memory."""
     start, size = 0, _FIRST_PAGE
+    definitions: dict[int, tuple[str, str | None]] = {}
     while some := numbers[start : start + size]:
         with database.reading() as tx:
             cancelled = batches.get(tx, batch).state == "cancelled"
             found = reports.outcomes(tx, batch, some)
             rated = ratings.between(tx, batch, min(some), max(some))
+            for home in {ids.batch_of(run.id) for _, run in found if run} - definitions.keys():
+                frozen = batches.definition(tx, home)
+                definitions[home] = frozen.version, next((m.name for m in frozen.models), None)
         for number, (row, run) in zip(some, found, strict=True):
-            result = _result(number, row, run, cancelled)
+            result = _result(number, row, run, cancelled, definitions)
             if number in rated:
                 result = replace(result, ratings=ratings.shown(rated[number], result.output))
             yield result
@@ -44,7 +48,15 @@ def numbers_of(tx: Transaction, id: int, status: Status | None) -> Sequence[int]
         return reports.failed_rows(tx, id)
     if status in ("running", "waiting"):
         return list(reports.open_rows(tx, id))
-    return range(batch.admitted + 1 if status == "pending" else 1, batch.total + 1)
+    return range(1, batch.total + 1)
+
+
+def row_status(run: StoredRun | None, batch_cancelled: bool) -> Status:
+    if run is None:
+        return "cancelled" if batch_cancelled else "pending"
+    if run.state != "open":
+        return run.state
+    return "waiting" if run.holds else "running"
 
 
 def check_row(tx: Transaction, id: int, row: int) -> int:
@@ -54,13 +66,20 @@ def check_row(tx: Transaction, id: int, row: int) -> int:
     return row
 
 
-def _result(number: int, row: bytes, run: StoredRun | None, cancelled: bool) -> Result[Any]:
-    data = codec.loads(row)
+def _result(
+    number: int,
+    row: bytes,
+    run: StoredRun | None,
+    cancelled: bool,
+    definitions: Mapping[int, tuple[str, str | None]],
+) -> Result[Any]:
+    """`definitions` has each batch's version, and the model for a run that does not name one."""
+    data, status = codec.loads(row), row_status(run, cancelled)
     if run is None:
-        unstarted: Status = "cancelled" if cancelled else "pending"
-        error = _CANCELLED if cancelled else None
-        return Result(number, data, unstarted, None, error, 0.0, 0, 0, 0, 0, 0)
-    status: Status = ("waiting" if run.holds else "running") if run.state == "open" else run.state
+        return Result(
+            number, data, status, None, _CANCELLED if cancelled else None, 0.0, 0, 0, 0, 0, 0
+        )
+    version, first_model = definitions[ids.batch_of(run.id)]
     return Result(
         number,
         data,
@@ -73,4 +92,6 @@ def _result(number: int, row: bytes, run: StoredRun | None, cancelled: bool) -> 
         run.tool_errors,
         run.input_tokens,
         run.output_tokens,
+        version=version,
+        model=run.model or (first_model if run.model_calls else None),
     )

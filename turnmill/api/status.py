@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.definition import misfits
-from turnmill.ledger import batches, leases, quotas, reports, streaks, tallies
+from turnmill.ledger import batches, keys, leases, quotas, reports, streaks, tallies
+from turnmill.ledger.batches import RowCounts
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
 from turnmill.ledger.transaction import Transaction
@@ -55,6 +56,10 @@ class BatchStatus(Struct, kw_only=True):
     total: int
     rows: dict[Status, int]
     succeeded_despite_tool_errors: int
+    # What its rows were when they came, if there were earlier ones to compare with.
+    came_as: RowCounts | None = None
+    kept_rows: int = 0
+    saved_by_keeping_usd: float = 0
     errors: list[ErrorGroup]
     held_calls: int
     workers: int
@@ -92,7 +97,7 @@ class Progress:
     """A batch at one moment."""
 
     def __init__(self, tx: Transaction, database: Database, id: int) -> None:
-        self._tx = tx
+        self._tx, self._database = tx, database
         self.batch = batch = batches.get(tx, id)
         self.tally = tally = tallies.totals(tx, [id])[id]
         self.steps = reports.step_groups(tx, id)
@@ -107,6 +112,23 @@ class Progress:
 
     @cached_property
     def state(self) -> State:
+        state = self.own_state
+        if state in ("waiting", "out_of_budget") and self.tally.following:
+            moving = (moves(each, whole=each.batch.id > self.batch.id) for each in self.siblings)
+            return "running" if any(moving) else state
+        return state
+
+    @cached_property
+    def siblings(self) -> list["Progress"]:
+        """The unfinished batches that this one may share rows with, and that its code can serve."""
+        alike = (
+            each for each in keys.siblings(self._tx, self.batch) if each.queue == self.batch.queue
+        )
+        return [Progress(self._tx, self._database, each.id) for each in alike]
+
+    @cached_property
+    def own_state(self) -> State:
+        """Leaving aside the rows that go on in other batches."""
         batch = self.batch
         if self.tally.ended == batch.total and not self.running and not self._calls_to_redo():
             return "cancelled" if self.tally.cancelled else "finished"
@@ -134,12 +156,15 @@ class Progress:
             total=batch.total,
             rows={
                 "pending": unstarted - called_off,
-                "running": tally.running,
-                "waiting": tally.waiting,
+                "running": tally.running + tally.following * (self.state == "running"),
+                "waiting": tally.waiting + tally.following * (self.state != "running"),
                 "succeeded": tally.succeeded,
                 "failed": tally.failed,
                 "cancelled": tally.cancelled + called_off,
             },
+            came_as=batch.options.counts,
+            kept_rows=tally.kept,
+            saved_by_keeping_usd=usd(tally.kept_cost),
             succeeded_despite_tool_errors=tally.despite_errors,
             errors=reports.error_groups(self._tx, batch.id) if tally.failed else [],
             held_calls=self.held,
@@ -195,6 +220,9 @@ class Progress:
         if self.held:
             calls = "1 tool call is" if self.held == 1 else f"{self.held:,} tool calls are"
             yield f"{calls} waiting for approval."
+        if following := self.tally.following:
+            names = ", ".join(each.batch.name for each in self.siblings) or "another batch"
+            yield f"{'1 row goes' if following == 1 else f'{following:,} rows go'} on in {names}."
         if self.options.rehearsal:
             yield "Only a pilot has been run."
         if state == "running" and batch.state == "active":
@@ -245,3 +273,32 @@ class Progress:
                     why = "; ".join(misfits(needed, interface))
                     yield f"Worker {worker.name} leaves it alone, because in its code {why}."
                     return
+
+
+def moves(sibling: Progress, whole: bool) -> bool:
+    """Whether a sibling can go on: as a `whole`, or else with the rows that it has started.
+
+    An older one's unstarted rows are either taken over or absent, and wait for its own command.
+    """
+    if sibling.batch.state != "active":
+        return False
+    return sibling.own_state == "running" if whole else not is_stalled(sibling.steps)
+
+
+def unattended_siblings(tx: Transaction, database: Database, id: int) -> list[int]:
+    """The siblings that a batch's command must work on too, where there is no fleet."""
+    batch = batches.get(tx, id)
+    if (
+        batch.state not in ("active", "ended")
+        or batch.options.rehearsal
+        or not keys.siblings(tx, batch)
+    ):
+        return []
+    own = Progress(tx, database, id)
+    return [
+        each.batch.id
+        for each in own.siblings
+        if (each.batch.id < id or own.tally.following)
+        and moves(each, whole=each.batch.id > id)
+        and not each.serving
+    ]

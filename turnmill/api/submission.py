@@ -3,22 +3,28 @@
 import hashlib
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, TypedDict
+from typing import Any
 
 from turnmill import codec
 from turnmill.agents.definition import Definition
-from turnmill.agents.member import AnyAgent
-from turnmill.api import economy
+from turnmill.agents.member import AnyAgent, key_columns
+from turnmill.agents.sight import Sight
+from turnmill.api import economy, indexes, loader
+from turnmill.api.activation import activate
 from turnmill.api.budgets import check_budget
-from turnmill.api.loader import Loader
+from turnmill.api.continuation import continues
+from turnmill.api.keying import Keying
+from turnmill.api.matcher import AgentChanged, Matcher, Terms, edition
+from turnmill.api.options import SubmitOptions, check, max_age
+from turnmill.api.repeat_check import RepeatCheck, acting_tools
+from turnmill.api.spool import Spool
 from turnmill.errors import InputError, TurnmillError
-from turnmill.ledger import allowances, batches, control, holds, tallies
-from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger import batches, control, deletion, effects, handover, keys, leases, tallies
+from turnmill.ledger.batches import RowCounts, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Row, Rows, read_rows
@@ -26,36 +32,7 @@ from turnmill.rows import Row, Rows, read_rows
 Source = str | os.PathLike[str] | Iterable[Any]
 
 LARGE_BATCH = 1000
-_CEILINGS = {"rpm": "requests", "input_tpm": "input_tokens", "output_tpm": "output_tokens"}
 _NAME = re.compile(r"\w[\w.-]{0,199}")
-
-
-class SubmitOptions(TypedDict, total=False):
-    """
-    name: The batch's name. By default it comes from the agent's name and the input's.
-    new: Start afresh, though a batch of that name exists.
-    limit: Take only the first rows.
-    budget: A ceiling, in dollars, on what the provider can bill.
-    priority: This batch's share of a fleet against others', from 1 (the default) to 1000.
-    rpm, input_tpm, output_tpm: Limits a minute on requests and tokens, below the provider's.
-    economy: Send model calls through Message Batches, at half price and in up to a day a turn.
-    encoding: The input's character encoding, if it is not detected.
-    sheet: The sheet of a workbook.
-    query: The SQL that gives the rows, when the input is a database URL.
-    """
-
-    name: str | None
-    new: bool
-    limit: int | None
-    budget: float | None
-    priority: int | None
-    rpm: int | None
-    input_tpm: int | None
-    output_tpm: int | None
-    economy: bool
-    encoding: str | None
-    sheet: str | None
-    query: str | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +49,8 @@ class Submitted:
     continued: bool
     added: int
     notes: list[str] = field(default_factory=list)
+    # None where there was nothing to compare the rows with, or the batch merely goes on.
+    counts: RowCounts | None = None
 
 
 # Raises to decline.
@@ -86,15 +65,16 @@ def record(
     confirm: Confirm,
     *,
     rehearsal: bool = False,
+    trial: bool = False,
     check_size: Callable[[int], None] = lambda rows: None,
 ) -> Submitted:
-    """A `rehearsal` starts no rows by itself, and lasts until the batch is submitted for real."""
+    """A `rehearsal` starts no rows by itself, and lasts until the batch is submitted for real.
+
+    A `trial` shares nothing with other batches: no rows, no results and no effects.
+    """
     definition = Definition.of(agent)
     budget = check_budget(definition, options.get("budget"))
-    _check_range(options, "limit", batches.MAX_ROWS)
-    _check_range(options, "priority", 1000)
-    for option in _CEILINGS:
-        _check_range(options, option, 10**12)
+    check(options)
     if options.get("economy"):
         economy.check(definition)
     reader = read_rows(
@@ -110,61 +90,13 @@ def record(
     if not _NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot be a batch's name. Use letters, digits, -, _ and dots.")
 
-    with database.exclusive(f"batch {name}"):
-        old = database.read(batches.named, name)
-        continued = old is not None and not options.get("new")
-        if old and continued:
-            batch, definition = old, _same_definition(database, old, definition)
-            if rehearsal and not old.options.rehearsal:
-                raise InputError(
-                    f"Batch {name} has already been started. See what it costs with "
-                    f"`turnmill status {name}`, or estimate another with --name."
-                )
-            if budget is None and old.budget is not None:
-                check_budget(definition, 1)
-        else:
-            if old:
-                _confirm_repeats(database, old, confirm)
-            batch = _begin(database, name, definition, agent)
-        loader = Loader(database, batch, agent)
-        try:
-            total = loader.load(chain([first], rows))
-            check_size(total)
-            added = total - batch.total
-            how = batch.options
-            to_start = total if how.rehearsal else added
-            ceiling = batch.budget if budget is None else budget
-            if to_start >= LARGE_BATCH and ceiling is None and not rehearsal:
-                text = f"This runs {to_start:,} rows with no --budget, so nothing caps the bill."
-                confirm(Confirmation(text, risky=False))
-            notes = list(reader.notes)
-            if to_start and (how.economy or options.get("economy")):
-                notes.append(economy.forecast(definition, to_start, ceiling))
-            control.settle(database, batch.id)
-            with database.writing() as tx:
-                if old and not continued:
-                    _retire(tx, old)
-                columns = [*batches.input_columns(tx, batch.id), *reader.columns]
-                stored = {"definition": codec.dumps(definition), "name": name, "total": total}
-                batches.amend(
-                    tx, batch.id, columns=codec.dumps([*dict.fromkeys(columns)]), **stored
-                )
-                batches.amend(tx, batch.id, column_types=reader.types)
-                _activate(tx, batch.id, options, budget, rehearsal, reader.location)
-                made = batches.get(tx, batch.id)
-        except BaseException:
-            _undo(database, batch)
-            raise
-    # Only now can no worker send another wave of the old batch.
-    if old and not continued:
-        notes += economy.call_off(database, old.id)
-    return Submitted(made, continued, added, notes)
-
-
-def _check_range(options: SubmitOptions, name: str, most: int) -> None:
-    value = options.get(name)
-    if value is not None and not (isinstance(value, int) and 1 <= value <= most):
-        raise InputError(f"The {name} must be a whole number from 1 to {most:,}, not {value!r}.")
+    with database.exclusive(f"batch {name}"), closing(Spool()) as spool:
+        submission = _Submission(
+            database, agent, definition, name, options, reader, rehearsal, trial
+        )
+        spool.fill(chain([first], rows), agent, submission.keying)
+        check_size(spool.count)
+        return submission.store(spool, budget, confirm)
 
 
 def _default_name(agent: str, reader: Rows, first: Row) -> str:
@@ -176,84 +108,213 @@ def _default_name(agent: str, reader: Rows, first: Row) -> str:
     return f"{name}-{hashlib.sha256(codec.dumps(first.data)).hexdigest()[:8]}"
 
 
-def _same_definition(database: Database, batch: StoredBatch, definition: Definition) -> Definition:
-    if batch.state == "cancelled":
-        raise InputError(
-            f"Batch {batch.name} was cancelled. Take it up again with `turnmill retry "
-            f"{batch.name}`, or start afresh with --new."
+class _Submission:
+    """One command's rows on their way into the ledger. `old` is the batch that has its name now."""
+
+    def __init__(
+        self,
+        database: Database,
+        agent: AnyAgent[Any],
+        definition: Definition,
+        name: str,
+        options: SubmitOptions,
+        reader: Rows,
+        rehearsal: bool,
+        trial: bool,
+    ) -> None:
+        self._database, self._agent, self._definition = database, agent, definition
+        self._name, self._options, self._reader = name, options, reader
+        self._rehearsal, self._trial = rehearsal, trial
+        self._acting = [] if trial else acting_tools(agent)
+        self._old = old = database.read(batches.named, name)
+        self._terms = Terms(
+            name,
+            old.options.afresh_since if old else 0,
+            options.get("new", False),
+            options.get("keep_results", False),
+            max_age(options),
         )
-    frozen = database.read(batches.definition, batch.id)
-    if changes := list(definition.changes_since(frozen)):
-        raise InputError(
-            f"Batch {batch.name} exists, and its agent has changed since: {'; '.join(changes)}. "
-            "Start afresh with --new, or keep both with --name."
+        self._frozen = self._unchanged(old) if old and not self._terms.new else None
+        given = key_columns(options.get("key")) or agent.key
+        key = given or (old.options.key if old else []) or reader.key or []
+        self.keying = Keying(database.read(effects.salt), agent.name, key, name, Sight(agent))
+
+    def store(self, spool: Spool, budget: int | None, confirm: Confirm) -> Submitted:
+        database, old = self._database, self._old
+        with ExitStack() as stack:
+            if not self._trial and (old or self.keying.key):
+                stack.enter_context(database.exclusive(f"agent {self._agent.name}"))
+            batch = self._to_continue(spool, budget) or self._begin(confirm)
+            continued = batch is old
+            try:
+                matcher = self._load(batch, spool) if spool.count > batch.total else None
+                notes = self._announce(batch, spool.count, matcher, budget, confirm)
+                control.settle(database, batch.id)
+                if matcher or batch.options.counts:
+                    # What a killed command left running can then be taken over.
+                    database.write(leases.expire_dead, database)
+                notes += database.write(self._publish, batch, spool.count, matcher, budget)
+            except BaseException:
+                self._undo(batch)
+                raise
+            if matcher and self.keying.key:
+                # Now, so that tomorrow's first call need not wait for it.
+                indexes.index_rows(database, self.keying, self._definition.version)
+        # Only now can no worker send another wave of the old batch.
+        if old and self._terms.new:
+            notes += economy.call_off(database, old.id)
+        made = database.read(batches.get, batch.id)
+        counts = (
+            matcher.counts if matcher else batch.options.counts if batch.options.rehearsal else None
         )
-    return frozen.reached_as(definition)
+        return Submitted(made, continued, made.total - batch.total, notes, counts)
 
+    def _unchanged(self, old: StoredBatch) -> Definition | None:
+        """The old batch's definition, if this agent may go on with it."""
+        frozen = self._database.read(batches.definition, old.id)
+        changes = list(self._definition.changes_since(frozen))
+        if frozen.name != self._definition.name or old.options.trial != self._trial:
+            raise InputError(
+                f"Batch {old.name} exists, and is not a batch of this agent: "
+                f"{'; '.join(changes) or 'one of them is a trial'}. Choose another --name."
+            )
+        if frozen.version != self._definition.version and not self._terms.keep_results:
+            raise AgentChanged(old.name, changes)
+        return None if changes else frozen
 
-def _confirm_repeats(database: Database, old: StoredBatch, confirm: Confirm) -> None:
-    if effects := database.read(tallies.side_effects, old.id):
-        text = (
-            f"Batch {old.name} has made {effects:,} tool calls with side effects, "
-            "and starting afresh would repeat them."
+    def _to_continue(self, spool: Spool, budget: int | None) -> StoredBatch | None:
+        old, frozen = self._old, self._frozen
+        if not (old and frozen and continues(self._database, old, spool, self.keying, self._terms)):
+            return None
+        if old.state == "cancelled":
+            raise InputError(
+                f"Batch {old.name} was cancelled. Take it up again with `turnmill retry "
+                f"{old.name}`, or start afresh with --new."
+            )
+        if self._rehearsal and not old.options.rehearsal:
+            raise InputError(
+                f"Batch {old.name} has already been started. See what it costs with "
+                f"`turnmill status {old.name}`, or estimate another with --name."
+            )
+        self._definition = frozen.reached_as(self._definition)
+        if budget is None and old.budget is not None:
+            check_budget(self._definition, 1)
+        return old
+
+    def _begin(self, confirm: Confirm) -> StoredBatch:
+        database, agent, draft = self._database, self._agent, f"~{self._name}"
+        if self._trial and self._old and (had := database.read(tallies.side_effects, self._old.id)):
+            text = f"{self._name} has made {had:,} calls with side effects, and would repeat them."
+            confirm(Confirmation(text, risky=True))
+        if abandoned := database.read(batches.named, draft):
+            deletion.discard(database, abandoned.id)
+        return database.write(
+            batches.create, draft, self._definition, agent.first_step, self.keying.origin
         )
-        confirm(Confirmation(text, risky=True))
+
+    def _load(self, batch: StoredBatch, spool: Spool) -> Matcher | None:
+        database, keying, matcher, check = self._database, self.keying, None, None
+        if batch is self._old:
+            matches = database.read(keys.is_native, keying.scheme, batch.id)
+        else:
+            matches = not self._trial and bool(keying.key or self._old)
+        if matches:
+            indexes.index_rows(database, keying, self._definition.version)
+            matcher = Matcher(database, batch.id, self._definition, keying.sight, self._terms)
+        indexes.index_once(database, keying.salt, [t for t in self._acting if t.once_per])
+        lifted = self._options.get("repeat_side_effects") or batch.options.lifted_at
+        if self._acting and not lifted:
+            check = RepeatCheck(database, keying, self._acting)
+        loader.load(database, batch, spool, keying, matcher, check, bool(self._acting))
+        return matcher
+
+    def _announce(
+        self,
+        batch: StoredBatch,
+        total: int,
+        matcher: Matcher | None,
+        budget: int | None,
+        confirm: Confirm,
+    ) -> list[str]:
+        """What the user should know before anything is spent."""
+        how, notes = batch.options, list(self._reader.notes)
+        to_start = total - batch.total - (matcher.counts.kept if matcher else 0)
+        if how.rehearsal:
+            to_start += batch.total - (how.counts.kept if how.counts else 0)
+        if matcher and matcher.counts.new and self._acting and not self.keying.key:
+            notes.append("With no --key, an edited row is a new one, and is acted on afresh.")
+        ceiling = batch.budget if budget is None else budget
+        if to_start >= LARGE_BATCH and ceiling is None and not self._rehearsal:
+            text = f"This runs {to_start:,} rows with no --budget, so nothing caps the bill."
+            confirm(Confirmation(text, risky=False))
+        if to_start and (how.economy or self._options.get("economy")):
+            notes.append(economy.forecast(self._definition, to_start, ceiling))
+        return notes
+
+    def _publish(
+        self,
+        tx: Transaction,
+        loaded: StoredBatch,
+        total: int,
+        matcher: Matcher | None,
+        budget: int | None,
+    ) -> list[str]:
+        id, keying, reader, terms = loaded.id, self.keying, self._reader, self._terms
+        replaced = None if loaded is self._old else self._old
+        if replaced:
+            _retire(tx, replaced, stop=terms.new or self._trial)
+        how = batches.get(tx, id, lock=True).options
+        how.key, how.trial, how.source = (
+            list(keying.key),
+            self._trial,
+            reader.location or how.source,
+        )
+        if loaded is not self._old:
+            how.afresh_since = id if terms.new else terms.afresh_since
+            how.prompt_source = keying.sight.source
+        if matcher:
+            how.counts = matcher.counts.plus(how.counts)
+            if matcher.accepted:
+                how.accepts = {
+                    edition(self._definition.version, how.prompt_source): matcher.accepted
+                }
+            handover.count_kept(tx, matcher.kept, matcher.failed)
+            keys.mark(tx, keying.scheme, id, 0, native=True)
+        for tool in (tool for tool in self._acting if tool.once_per and loaded is not self._old):
+            keys.mark(tx, indexes.once_scheme(keying.salt, tool), id, total, native=True)
+        batches.amend(
+            tx,
+            id,
+            name=self._name,
+            definition=self._definition,
+            options=how,
+            total=total,
+            columns=[*dict.fromkeys([*batches.input_columns(tx, id), *reader.columns])],
+            column_types=reader.types,
+        )
+        return activate(
+            tx,
+            id,
+            self._options,
+            budget,
+            rehearsal=self._rehearsal,
+            linked=loaded.total,
+            replaces=replaced,
+        )
+
+    def _undo(self, batch: StoredBatch) -> None:
+        # The last transaction may have been applied though its reply was lost, so look first.
+        # What cannot be cleared now is invisible, and the next submit clears it.
+        with suppress(TurnmillError):
+            now = self._database.read(batches.get, batch.id)
+            if now.state == "loading":
+                deletion.discard(self._database, batch.id)
+            else:
+                self._database.write(batches.drop_rows_after, batch.id, now.total)
 
 
-def _begin(
-    database: Database, name: str, definition: Definition, agent: AnyAgent[Any]
-) -> StoredBatch:
-    draft = f"~{name}"
-    if abandoned := database.read(batches.named, draft):
-        control.remove(database, abandoned.id)
-    frozen = codec.dumps(definition)
-    return database.write(
-        batches.create, draft, agent.name, definition.queue, frozen, agent.first_step
-    )
-
-
-def _retire(tx: Transaction, old: StoredBatch) -> None:
-    """The old batch stops, and keeps its results under another name."""
-    if tallies.totals(tx, [old.id])[old.id].ended < old.total:
+def _retire(tx: Transaction, old: StoredBatch, stop: bool) -> None:
+    """The old batch becomes an older copy, under another name."""
+    if stop and tallies.totals(tx, [old.id])[old.id].ended < old.total:
         control.cancel(tx, old.id)
     batches.amend(tx, old.id, name=f"{old.name}~{old.id}")
-
-
-def _activate(
-    tx: Transaction,
-    id: int,
-    options: SubmitOptions,
-    budget: int | None,
-    rehearsal: bool,
-    path: str | None,
-) -> None:
-    batch = batches.get(tx, id, lock=True)
-    if budget is not None:
-        allowances.set_budget(tx, id, budget)
-    if priority := options.get("priority"):
-        batches.amend(tx, id, priority=priority)
-    how = batch.options
-    if how.rehearsal and not rehearsal:
-        holds.end_rehearsal(tx, id)
-    how.rehearsal, how.revision = rehearsal, zlib.crc32(codec.dumps(batches.definition(tx, id)))
-    # What a later command leaves out stays as it was.
-    how.source = path or how.source
-    how.economy |= options.get("economy", False)
-    given: dict[str, Any] = {name: options.get(option) for option, name in _CEILINGS.items()}
-    how.ceilings = (how.ceilings or {}) | {k: v for k, v in given.items() if v} or None
-    batches.amend(tx, id, options=codec.dumps(how))
-    if batch.state in ("loading", "ended"):
-        batches.amend(tx, id, state="active")
-    else:
-        control.resume(tx, id)
-
-
-def _undo(database: Database, batch: StoredBatch) -> None:
-    # The last transaction may have been applied though its reply was lost, so look before undoing.
-    # What cannot be cleared now is invisible, and the next submit clears it.
-    with suppress(TurnmillError):
-        now = database.read(batches.get, batch.id)
-        if now.state == "loading":
-            control.remove(database, batch.id)
-        else:
-            database.write(batches.drop_rows_after, batch.id, now.total)

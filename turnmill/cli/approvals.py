@@ -10,7 +10,7 @@ from turnmill.cli import arguments as a
 from turnmill.errors import InputError
 
 if TYPE_CHECKING:
-    from turnmill.api.approvals import Verdict
+    from turnmill.api.approvals import EarlierCall, Verdict
 
 commands = typer.Typer()
 
@@ -45,6 +45,8 @@ def approvals(batch: a.InBatch = None, json: a.Json = False) -> None:
     for call in calls:
         report(Entry("Call", plain(call.id, "bold").append(f"  row {call.row} of {call.batch}")))
         report(Entry("Action", plain(action(call.tool, call.arguments)), "cyan"))
+        if call.earlier:
+            report(Entry("Earlier", plain(_earlier(call.earlier)), "red"))
         report(Entry("Why", plain(call.why), "red" if call.may_repeat else "yellow"))
         report("")
     if not (harmless := covered_by_all(calls)):
@@ -128,3 +130,12 @@ def _decide(
     if decided.ids:
         found = find(batch_name(database, max(decided.batches)), found.deployment)
         advise(found, found.status())
+
+
+def _earlier(call: "EarlierCall") -> str:
+    from turnmill.cli.story import action
+
+    what = call.tool if call.arguments is None else action(call.tool, call.arguments)
+    where = f"row {call.row} of {call.batch}" if call.batch else "a batch that was deleted"
+    how = "went through" if call.outcome == "done" else "may have gone through"
+    return f"{what} {how} for {where}" + (f": {call.result}" if call.result else "")

@@ -36,7 +36,22 @@ Budget = Annotated[
     float | None, Option(metavar="USD", help="A ceiling on what the provider can bill.")
 ]
 Name = Annotated[str | None, Option(help="The batch's name. [default: AGENT-INPUT]")]
-New = Annotated[bool, Option("--new", help="Start afresh, though this batch exists.")]
+New = Annotated[bool, Option("--new", help="Run every row again, whatever results it has.")]
+Key = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="A row's identity from one batch to the next. May be repeated."),
+]
+MaxAge = Annotated[
+    str | None, Option(metavar="7d", help="Run unchanged rows again if their results are older.")
+]
+KeepResults = Annotated[
+    bool,
+    Option("--keep-results", help="After an edit to the agent, keep the rows that have ended."),
+]
+RepeatSideEffects = Annotated[
+    bool,
+    Option("--repeat-side-effects", help="Let rows have again the effects that they have had."),
+]
 Limit = Annotated[int | None, Option(metavar="N", help="Take only the first N rows.")]
 Priority = Annotated[
     int | None, Option(metavar="N", help="This batch's share of a fleet, 1 to 1000. [default: 1]")

@@ -81,30 +81,36 @@ def retry(
     kind: Annotated[
         list[str] | None, Option(help="Only rows with this kind of error. May be repeated.")
     ] = None,
+    rows: Annotated[
+        str | None, Option(metavar="3,10-20", help="Redo these rows, even if they succeeded.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN=VALUE", help="Redo the rows with this in their input or output."),
+    ] = None,
     tool_errors: Annotated[
         bool, Option("--tool-errors", help="Redo rows from their first tool call that failed.")
     ] = False,
-    repeat_side_effects: Annotated[
-        bool, Option("--repeat-side-effects", help="Even where that repeats a side effect.")
-    ] = False,
+    repeat_side_effects: a.RepeatSideEffects = False,
     json: a.Json = False,
 ) -> None:
-    """Continue failed rows from the step that failed. Today's code and limits apply."""
+    """Continue failed rows from the step that failed, or redo chosen rows."""
     from turnmill.api.batch import PAUSE_STANDS
     from turnmill.api.entry import find
     from turnmill.cli.advice import advise
     from turnmill.cli.terminal import counted, report_json, say
 
     found = find(batch)
-    done = found.retry(kind or (), tool_errors=tool_errors, repeat_side_effects=repeat_side_effects)
+    done = found.retry(
+        kind or (),
+        rows=rows,
+        where=where,
+        tool_errors=tool_errors,
+        repeat_side_effects=repeat_side_effects,
+    )
     if json:
         report_json(done)
     say(f"Retrying {counted(done.rows, 'row')}.")
-    if done.would_repeat_side_effects:
-        say(
-            f"Left {counted(done.would_repeat_side_effects, 'row')} where a side effect would be "
-            "repeated. To do that all the same, add --repeat-side-effects."
-        )
     if done.still_running:
         say(f"Left {counted(done.still_running, 'row')} with a step under way. Retry again soon.")
     now = found.status()
@@ -115,13 +121,24 @@ def retry(
 
 
 @commands.command()
-def delete(batch: a.Batch, yes: a.Yes = False) -> None:
+def delete(
+    batch: a.Batch,
+    copies: Annotated[bool, Option("--copies", help="Its older copies too.")] = False,
+    yes: a.Yes = False,
+) -> None:
     """Remove a batch and its results from the ledger."""
     from turnmill.api.entry import find
-    from turnmill.cli.terminal import ask, say
+    from turnmill.cli.terminal import agrees, ask, say
 
     found = find(batch)
-    ask(f"This deletes batch {batch} and its results for good.", yes=yes, risky=False)
-    for warning in found.delete():
+    older = ", ".join(copy.name for copy in found.older_copies())
+    whole = f", with its older copies {older}," * bool(copies and older)
+    ask(f"This deletes batch {batch}{whole} and its results for good.", yes=yes, risky=False)
+    # --yes agrees to what was asked for, and to nothing more.
+    if older and not copies and not yes:
+        copies = agrees(f"It has older copies: {older}.", "Delete those too?") or False
+    for warning in found.delete(copies=copies):
         say(warning, "yellow")
     say("Deleted.")
+    if older and not copies:
+        say(f"Its older copies remain: {older}. Delete each by name, or next time give --copies.")

@@ -27,7 +27,11 @@ def estimate(
     ] = None,
     budget: a.Budget = None,
     name: a.Name = None,
+    key: a.Key = None,
     new: a.New = False,
+    keep_results: a.KeepResults = False,
+    max_age: a.MaxAge = None,
+    repeat_side_effects: a.RepeatSideEffects = False,
     limit: a.Limit = None,
     rpm: a.Rpm = None,
     concurrency: a.Concurrency = 500,
@@ -61,6 +65,7 @@ def estimate(
     lines.append(f"Duration  about {likely} ({low} to {high}), set by {found.limited_by}")
     report(plain("\n".join([*lines, *found.notes])))
     same = [f"--{k}={v}" for k, v in options.items() if v and k in _NAME_THE_ROWS]
+    same += [f"--key={column}" for column in key or ()]
     say(f"Next: turnmill run {shlex.join([agent, str(input), *same])} -o results.csv{budget_hint}")
 
 

@@ -27,7 +27,11 @@ def run(
     out: a.Out,
     budget: a.Budget = None,
     name: a.Name = None,
+    key: a.Key = None,
     new: a.New = False,
+    keep_results: a.KeepResults = False,
+    max_age: a.MaxAge = None,
+    repeat_side_effects: a.RepeatSideEffects = False,
     limit: a.Limit = None,
     priority: a.Priority = None,
     rpm: a.Rpm = None,
@@ -56,7 +60,11 @@ def submit(
     input: a.Input,
     budget: a.Budget = None,
     name: a.Name = None,
+    key: a.Key = None,
     new: a.New = False,
+    keep_results: a.KeepResults = False,
+    max_age: a.MaxAge = None,
+    repeat_side_effects: a.RepeatSideEffects = False,
     limit: a.Limit = None,
     priority: a.Priority = None,
     rpm: a.Rpm = None,
@@ -124,6 +132,8 @@ def enter(
     )
     for note in made.notes:
         say(note)
+    if made.counts:
+        say(made.counts.describe())
     if made.continued:
         more = f", with {made.added:,} more rows" if made.added else ""
         say(f"Continuing batch {batch.name}{more}.")

@@ -84,13 +84,19 @@ def ask(text: str, *, yes: bool, risky: bool = True) -> None:
     """Return if the user agrees. With nobody to ask, only what is not `risky` goes ahead."""
     if yes:
         return
-    if sys.stdin and sys.stdin.isatty() and err.is_terminal:
-        say(text)
-        try:
-            agreed = typer.confirm("Go ahead?", err=True)
-        except typer.Abort:
-            agreed = False
-        if not agreed:
-            raise InputError("Nothing was done.")
-    elif risky:
+    agreed = agrees(text, "Go ahead?")
+    if agreed is False:
+        raise InputError("Nothing was done.")
+    if agreed is None and risky:
         raise InputError(f"{text} Pass --yes to go ahead.")
+
+
+def agrees(text: str, question: str) -> bool | None:
+    """None if there is nobody to ask."""
+    if not (sys.stdin and sys.stdin.isatty() and err.is_terminal):
+        return None
+    say(text)
+    try:
+        return typer.confirm(question, err=True)
+    except typer.Abort:
+        return False

@@ -98,6 +98,9 @@ def _spent(status: BatchStatus) -> str:
 
 def _entries(status: BatchStatus) -> Iterator[Entry]:
     yield Entry("Rows", _rows(status))
+    if status.kept_rows:
+        kept = f"{counted(status.kept_rows, 'result')} of earlier batches"
+        yield Entry("Kept", Text(f"{kept}, which saved {money(status.saved_by_keeping_usd)}"))
     cost = _spent(status)
     if status.possibly_lost_usd:
         cost += f", and up to {money(status.possibly_lost_usd)} for lost calls"

@@ -78,7 +78,9 @@ def _repeat(
     repeater = _Repeater(agent, {row: repeats for row, (_, repeats) in rows.items()})
     inputs = [given | {_ROW: row} for row, (given, _) in rows.items()]
     deployment, name = in_this_process(recorded.deployment), f"replay-{secrets.token_hex(4)}"
-    batch, _ = enter(deployment, repeater, inputs, {"name": name}, lambda question: None)
+    batch, _ = enter(
+        deployment, repeater, inputs, {"name": name}, lambda question: None, trial=True
+    )
     try:
         see_through(batch, approve=False)
         found = {}

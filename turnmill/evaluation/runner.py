@@ -113,7 +113,7 @@ class Evaluation:
             for number, case in enumerate(self.cases, 1)
             for _ in range(self._repeats)
         )
-        return enter(deployment, self._examiner, rows, options, confirm)[0]
+        return enter(deployment, self._examiner, rows, options, confirm, trial=True)[0]
 
     def finish(self, batch: Batch[Any], wait: Wait = Batch.wait) -> Report:
         see_through(batch, self._options.get("approve", False), wait)

@@ -2,10 +2,9 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from sqlalchemy import delete, insert, select, update
 
 from turnmill import codec
@@ -13,7 +12,7 @@ from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
 from turnmill.ledger import ids
 from turnmill.ledger.database import Database
-from turnmill.ledger.tables import batches, blobs, exports, rows
+from turnmill.ledger.tables import batches, blobs, rows
 from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
 from turnmill.ledger.work import Kind
 from turnmill.ledger.workspaces import Blob
@@ -23,11 +22,31 @@ from turnmill.rows import ColumnTypes
 MAX_ROWS = 999_999_999
 _PAGE = 1000
 _DELETED = "The batch has been deleted."
-_VISIBLE = batches.c.state.not_in(["loading", "deleting"])
+VISIBLE = batches.c.state.not_in(["loading", "deleting"])
 
 
 # The user's own limits a minute, on "requests", "input_tokens" and "output_tokens".
 Ceilings = dict[str, float]
+
+
+class RowCounts(Struct):
+    """What a batch's rows were to the ledger when they came. The `redone` had results before."""
+
+    new: int = 0
+    changed: int = 0
+    kept: int = 0
+    unfinished: int = 0
+    redone: int = 0
+
+    def plus(self, other: "RowCounts | None") -> "RowCounts":
+        pairs = zip(structs.astuple(self), structs.astuple(other or RowCounts()), strict=True)
+        return RowCounts(*map(sum, pairs))
+
+    def describe(self) -> str:
+        return (
+            f"Rows: {self.new:,} new, {self.changed:,} changed, {self.kept:,} kept, "
+            f"{self.unfinished:,} unfinished{f', {self.redone:,} to redo' * bool(self.redone)}."
+        )
 
 
 class BatchOptions(Struct, omit_defaults=True):
@@ -35,6 +54,19 @@ class BatchOptions(Struct, omit_defaults=True):
 
     # A rehearsal holds every call to a tool that is not read-only.
     rehearsal: bool = False
+    # A trial or an evaluation shares no rows, results or effects with other batches.
+    trial: bool = False
+    key: list[str] = []
+    # None where there were no earlier rows to compare with.
+    counts: RowCounts | None = None
+    # Batches of this name before this one were given up with --new.
+    afresh_since: int = 0
+    # A digest of the prompt function's source.
+    prompt_source: str | None = None
+    # For its own edition of the agent, those whose results the user has chosen to keep.
+    accepts: dict[str, set[str]] = {}
+    # When the record of effects was lifted for it.
+    lifted_at: float | None = None
     economy: bool = False
     ceilings: Ceilings | None = None
     # The file that the rows came from, which no export may replace.
@@ -60,6 +92,7 @@ class StoredBatch(Struct):
     name: str
     token: str
     agent: str
+    origin: str
     queue: str
     first_step: Kind
     options: BatchOptions
@@ -76,10 +109,11 @@ class Input(Struct):
     key: int
     input: bytes
     opening: bytes
-
-
-class _Export(Struct):
-    path: bytes
+    identity: str | None = None
+    prompt: str | None = None
+    previous: int | None = None
+    home: int | None = None
+    kept_in: int | None = None
 
 
 _COLUMNS = columns(batches, StoredBatch, options=BatchOptions, pause=Pause)
@@ -92,13 +126,32 @@ def named(tx: Transaction, name: str) -> StoredBatch | None:
 
 def listed(tx: Transaction, limit: int | None = None) -> list[StoredBatch]:
     """Newest first."""
-    return tx.load(StoredBatch, BATCHES.where(_VISIBLE).order_by(batches.c.id.desc()).limit(limit))
+    return tx.load(StoredBatch, BATCHES.where(VISIBLE).order_by(batches.c.id.desc()).limit(limit))
 
 
-def get(tx: Transaction, id: int, *, lock: bool = False) -> StoredBatch:
+def of_agent(tx: Transaction, agent: str) -> list[StoredBatch]:
+    return tx.load(StoredBatch, BATCHES.where(VISIBLE, batches.c.agent == agent))
+
+
+def older_copies(tx: Transaction, batch: StoredBatch) -> list[StoredBatch]:
+    """The batches that had this one's name before it, oldest first."""
+    copies = VISIBLE, batches.c.name.startswith(f"{batch.name}~", autoescape=True)
+    found = tx.load(StoredBatch, BATCHES.where(*copies).order_by(batches.c.id))
+    # SQLite's LIKE takes no notice of case.
+    return [copy for copy in found if copy.name.startswith(batch.name)]
+
+
+def name_of(tx: Transaction, id: int) -> str | None:
+    """None if it has been deleted."""
+    name: str | None = tx.scalar(select(batches.c.name).where(VISIBLE, batches.c.id == id))
+    return name
+
+
+def get(tx: Transaction, id: int, *, lock: bool = False, deleted: bool = False) -> StoredBatch:
+    """A `deleted` batch lasts for as long as others keep its runs."""
     query = BATCHES.where(batches.c.id == id)
     found = tx.load(StoredBatch, query.with_for_update() if lock else query)
-    if not found or found[0].state == "deleting":
+    if not found or (found[0].state == "deleting" and not deleted):
         raise TurnmillError(_DELETED)
     return found[0]
 
@@ -127,15 +180,16 @@ def amend(tx: Transaction, id: int, **values: object) -> None:
 
 
 def create(
-    tx: Transaction, name: str, agent: str, queue: str, definition: bytes, first_step: Kind
+    tx: Transaction, name: str, definition: Definition, first_step: Kind, origin: str
 ) -> StoredBatch:
     """Make a batch that no worker and no listing sees until its state is set to active."""
     new = insert(batches).values(
         name=name,
         token=secrets.token_hex(16),
-        agent=agent,
-        queue=queue,
-        definition=definition,
+        agent=definition.name,
+        origin=origin,
+        queue=definition.queue,
+        definition=codec.dumps(definition),
         first_step=first_step,
         options=codec.dumps(BatchOptions()),
         columns=codec.dumps([]),
@@ -166,13 +220,3 @@ def stored_rows(database: Database, batch: StoredBatch) -> Iterator[Input]:
         with database.reading() as tx:
             page = tx.load(Input, query.order_by(rows.c.key))
         yield from page
-
-
-def note_export(tx: Transaction, path: Path) -> None:
-    tx.write("ensure", exports, [_Export(bytes(path.resolve()))])
-
-
-def has_exported(tx: Transaction, path: Path) -> bool:
-    return (
-        tx.scalar(select(exports.c.path).where(exports.c.path == bytes(path.resolve()))) is not None
-    )

@@ -7,18 +7,18 @@ counts exist once. Locks are always taken in one order: worker, batch, runs by i
 
 import secrets
 from collections.abc import Iterable
-from typing import Literal
 
 from msgspec import Struct
 from sqlalchemy import delete, select
 
 from turnmill import codec
-from turnmill.ledger import ids
+from turnmill.ledger import followers, ids
 from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import (
+    CALLED_OFF,
     HOLDS,
     Bill,
     ChildResult,
@@ -29,31 +29,11 @@ from turnmill.ledger.work import (
     Reason,
     Record,
     Ring,
+    StoredRun,
     StoredStep,
     Turn,
     Wait,
 )
-
-
-class StoredRun(Struct):
-    id: str
-    state: Literal["open", "succeeded", "failed", "cancelled"] = "open"
-    segment: int = 0
-    turn: int = 0
-    pending: int = 0
-    holds: int = 0
-    output: bytes | None = None
-    error_kind: str | None = None
-    error: bytes | None = None
-    blamed: bytes | None = None
-    cost: int = 0
-    unpriced: int = 0
-    model_calls: int = 0
-    tool_calls: int = 0
-    tool_errors: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    ended_at: float | None = None
 
 
 class _NewRun(Struct):
@@ -93,6 +73,8 @@ class _Waiting(Struct):
     crashes: int
     reserved: int
     approved: bool
+    repeats: str | None
+    once: str | None
     hold_id: str | None
     max_tokens: int
     state: str = "waiting"
@@ -148,6 +130,7 @@ class Change:
         self._new_steps: list[_NewStep] = []
         self._waiting: list[_Waiting] = []
         self._removed: list[str] = []
+        self._ended: list[StoredRun] = []
         self._records: list[Record] = []
         self._attempts: list[_Attempt] = []
         self._lapses: list[_Lapse] = []
@@ -170,6 +153,13 @@ class Change:
         self.add_step(id, 0, NewStep(first))
         if not member:
             self.tally(id).started += 1
+
+    def call_off_unstarted(self, root: str, end: End) -> None:
+        """Give a row that has no run one that has ended."""
+        self.runs[root] = run = StoredRun(root)
+        self._new_runs.append(_NewRun(root, ids.row_key_of(root), "", None, self.tx.now))
+        self.tally(root).started += 1
+        self.end(run, end)
 
     def open_turn(self, run: StoredRun, turn: Turn) -> None:
         run.turn, run.pending = turn.number, len(turn.steps)
@@ -214,7 +204,9 @@ class Change:
                 failures=step.failures,
                 crashes=step.crashes,
                 reserved=wait.needs,
-                approved=step.approved,
+                approved=step.approved and not wait.repeats,
+                repeats=wait.repeats or step.repeats,
+                once=wait.once or step.once,
                 hold_id=_new_hold_id() if wait.reason in HOLDS else None,
                 max_tokens=wait.max_tokens or step.max_tokens,
             )
@@ -230,6 +222,8 @@ class Change:
         self._records.append(record)
         if record.kind == "segment":
             self.runs[record.run_id].segment = record.turn
+        elif record.kind == "infer":
+            self.runs[record.run_id].model = record.name
         elif record.kind == "tool":
             self.count_tool_call(record, +1)
 
@@ -267,21 +261,22 @@ class Change:
     def end(self, run: StoredRun, end: End) -> None:
         run.state = "succeeded"
         if end.error_kind:
-            run.state = "cancelled" if end.error_kind == "cancelled" else "failed"
+            run.state = "cancelled" if end.error_kind in CALLED_OFF else "failed"
             run.error_kind, run.error = end.error_kind, codec.dumps(end.error)
             run.blamed = codec.dumps(end.blamed)
         run.output, run.ended_at = end.output, self.tx.now
         if parent := self.runs.get(ids.run_of(run.id)):
             self._report_to(parent, run, end)
         else:
-            self._count_end(run, +1)
+            self.tally(run.id).count_end(run.state, run.tool_errors, +1)
+            self._ended.append(run)
             if not end.error_kind and not run.unpriced:
                 self.tally(run.id).sampled += 1
                 self.tally(run.id).sampled_cost += run.cost
 
     def reopen(self, run: StoredRun) -> None:
         if not ids.run_of(run.id):
-            self._count_end(run, -1)
+            self.tally(run.id).count_end(run.state, run.tool_errors, -1)
         run.state, run.pending = "open", 0
         run.output = run.error_kind = run.error = run.blamed = run.ended_at = None
 
@@ -289,8 +284,8 @@ class Change:
         tx = self.tx
         if self._removed:
             tx.execute(_REMOVE_STEPS, ids=self._removed)
-        tx.write("update", runs, list(self.runs.values()))
         tx.write("insert", runs, self._new_runs)
+        tx.write("update", runs, list(self.runs.values()))
         tx.write("update", steps, self._waiting)
         tx.write("insert", steps, self._new_steps)
         tx.write("insert", records, self._records)
@@ -299,6 +294,7 @@ class Change:
             if self.runs[ids.run_of(lapse.step_id)].state != "open":
                 lapse.cause = "cancelled"
         tx.write("insert", lapses, self._lapses)
+        followers.settle(tx, self.tally, self._ended)
         tx.write("add", tallies, [self._tallies[key] for key in sorted(self._tallies)])
         ready = (step for step in self._new_steps if step.state == "ready")
         return [
@@ -311,6 +307,8 @@ class Change:
         record = Record(parent.id, *ids.place_of(child.id), "child", "", None, result)
         record.outcome = "failed" if end.error_kind else "ok"
         record.cost = None if child.unpriced else child.cost
+        if end.answers:
+            parent.model = child.model or parent.model
         self._removed.append(child.id)
         self.append(record)
         self.join(parent)
@@ -331,11 +329,6 @@ class Change:
 
     def _counters(self, run: str, worker: str | None = None) -> list[StoredRun | Tally]:
         return [self.tally(run, worker), *(self.runs[id] for id in ids.lineage(run))]
-
-    def _count_end(self, root: StoredRun, sign: int) -> None:
-        tally = self.tally(root.id)
-        setattr(tally, root.state, getattr(tally, root.state) + sign)
-        tally.despite_errors += sign * (root.state == "succeeded" and root.tool_errors > 0)
 
     def _end_hold(self, step: StoredStep, cause: Lapse) -> None:
         """A decision takes the hold's id from its step first, and so leaves no lapse."""

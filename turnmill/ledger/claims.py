@@ -7,7 +7,7 @@ from msgspec import Struct
 from sqlalchemy import Integer, bindparam, cast, delete, func, select, update
 
 from turnmill import codec
-from turnmill.ledger import ids, leases, workspaces
+from turnmill.ledger import effects, ids, leases, workspaces
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import attempts, batches, gates, records, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns, pairs
@@ -19,6 +19,7 @@ from turnmill.ledger.work import (
     Record,
     Ring,
     StoredStep,
+    Take,
     Turn,
     Wait,
     Work,
@@ -97,7 +98,7 @@ def claim_through_gate(
     tx: Transaction,
     lease: str,
     seen: StoredStep,
-    repeatable: bool,
+    take: Take,
     tool: str,
     at_once: int | None,
     per_minute: float | None,
@@ -109,7 +110,7 @@ def claim_through_gate(
         # This very claim may have been made already, and its reply lost.
         mine = steps.c.owner == lease, steps.c.attempt > seen.attempt, steps.c.state == "running"
         query = select(*columns(steps, StoredStep)).where(steps.c.id == seen.id, *mine)
-        return _gated_work(tx, next(iter(tx.load(StoredStep, query)), None), seen, repeatable)
+        return _gated_work(tx, next(iter(tx.load(StoredStep, query)), None), seen, take)
     tx.write("ensure", gates, [_Gate(tool, 0)])
     next_at = tx.scalar(select(gates.c.next_at).where(gates.c.name == tool).with_for_update())
     if next_at > tx.now:
@@ -121,18 +122,19 @@ def claim_through_gate(
     if per_minute:
         # A caller always comes a little after its time. That much is not held against the next.
         tx.write("update", gates, [_Gate(tool, max(next_at, tx.now - 0.05) + 60 / per_minute)])
-    return _gated_work(tx, claim(tx, lease, {seen.id: 0}).get(seen.id), seen, repeatable)
+    return _gated_work(tx, claim(tx, lease, {seen.id: 0}).get(seen.id), seen, take)
 
 
 def _gated_work(
-    tx: Transaction, step: StoredStep | None, seen: StoredStep, repeatable: bool
+    tx: Transaction, step: StoredStep | None, seen: StoredStep, take: Take
 ) -> Work | None:
     if step is None:
         return None
     key = ids.row_key_of(step.id)
     work = Work(step, time.monotonic(), row=inputs(tx, [key])[key])
-    work.redeclared = seen.repeatable != repeatable
-    declare(tx, [(work, repeatable)])
+    work.redeclared = seen.repeatable != take.repeatable
+    declare(tx, [(work, bool(take.repeatable))])
+    effects.consult(tx, [(work, take.intent)] if take.intent else [])
     return work
 
 
@@ -225,6 +227,8 @@ def _account(change: Change, commit: Commit, step: StoredStep) -> None:
         undo = delete(attempts).where(*written_off, attempts.c.kind == "lost")
         tally.lost -= sum(change.tx.scalars(undo.returning(attempts.c.lost)))
     tally.lost += commit.lost
+    if commit.remark:
+        change.note_attempt(step.id, step.attempt, "recorded", codec.dumps(commit.remark))
     if commit.bill:
         change.charge(step, commit.bill)
     if commit.failure and (commit.failure.counts or commit.lost or commit.bill):

@@ -1,24 +1,26 @@
-"""Pausing, resuming, cancelling and deleting a batch."""
+"""Pausing, resuming and cancelling a batch."""
 
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import Collection
 
-from sqlalchemy import Column, delete, select, update
+from msgspec import structs
+from sqlalchemy import select, update
 
+from turnmill import codec
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, caps, ids, leases, retries, schedule, streaks, tables, waves
+from turnmill.ledger import batches, ids, leases, retries, schedule, streaks, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.retries import Retried
-from turnmill.ledger.tables import steps
+from turnmill.ledger.tables import IS_FOLLOWING, rows, steps
 from turnmill.ledger.tallies import totals
-from turnmill.ledger.transaction import Transaction, among, columns, within
+from turnmill.ledger.transaction import Transaction, among, columns, pairs, within
 from turnmill.ledger.work import End, StoredStep
 
-_DELETE_AT_ONCE = 20_000
 _SETTLES_WITHIN = 120.0
+_CANCELLED = End(None, "cancelled", "The batch was cancelled.")
 
 
 def pause(tx: Transaction, id: int, why: Pause) -> None:
@@ -85,13 +87,9 @@ def _redo_row(tx: Transaction, root: str, calls: dict[str, bool], report: Retrie
         report.would_repeat_side_effects += 1
         return
     # An open row is first ended, since that is the state from which a retry finds its way on.
-    with tx.connection.begin_nested() as attempt:
-        _end_runs(tx, [step.id for step in live])
-        if retries.redo_calls(tx, root, calls):
-            report.rows += 1
-        else:
-            attempt.rollback()
-            report.would_repeat_side_effects += 1
+    _end_runs(tx, [step.id for step in live])
+    retries.redo_calls(tx, root, calls)
+    report.rows += 1
 
 
 def settle(database: Database, id: int) -> None:
@@ -125,63 +123,48 @@ def cancel(tx: Transaction, id: int) -> None:
     # Every open run has a live step, and no run gains a step or a child while its root is locked.
     Change(tx, {ids.root_of(step) for step in tx.scalars(live)})
     _end_runs(tx, tx.scalars(live))
+    followed = select(rows.c.home).where(IS_FOLLOWING)
+    homes = followed.where(within(rows.c.home, ids.key_range(id))).distinct()
+    call_off(tx, tx.scalars(homes), _CANCELLED)
     for wave in waves.of_batch(tx, id):
         waves.write_off(tx, wave)
 
 
-def _end_runs(tx: Transaction, step_ids: list[str]) -> None:
+def call_off(tx: Transaction, keys: Collection[int], end: End) -> None:
+    """End rows, started or not, while their batches go on. Lock those batches first."""
+    if not keys:
+        return
+    roots = [*map(ids.root_of_key, keys)]
+    change = Change(tx, roots)
+    started = list(change.runs)
+    change.runs.clear()
+    for root in sorted({*roots} - {*started}):
+        change.call_off_unstarted(root, end)
+    change.write()
+    _end_runs(tx, steps_below(tx, started), end)
+
+
+def steps_below(tx: Transaction, roots: Collection[str]) -> list[str]:
+    given = pairs("roots")
+    below = within(steps.c.id, (given.c.key.concat(":"), given.c.key.concat(";")))
+    query = select(steps.c.id).join_from(given, steps, below)
+    return tx.scalars(query, roots=codec.dumps(dict.fromkeys(roots)).decode())
+
+
+def _end_runs(tx: Transaction, step_ids: list[str], end: End = _CANCELLED) -> None:
     """Cancel the runs that these live steps belong to."""
     change = Change(tx, map(ids.run_of, step_ids))
     locked = change.lock_steps(step_ids).values()
     leases.abandon(change, (s for s in locked if s.state != "running" and s.kind != "child"))
     children = defaultdict(list)
     for step in locked:
-        if step.kind == "child":
+        if step.reason == "wave":
+            # Its reply will be billed, and find no step to be booked to.
+            change.tally(step.id, step.owner).lost += step.reserved
+        elif step.kind == "child":
             children[ids.run_of(step.id)].append(ids.place_of(step.id))
     # Parents first, so that the end of a child opens no turn.
     for run in sorted(change.runs.values(), key=lambda run: len(run.id)):
         if run.state == "open":
-            change.end(run, End(None, "cancelled", "The batch was cancelled.", children[run.id]))
+            change.end(run, structs.replace(end, blamed=children[run.id]))
     change.write()
-
-
-def remove(database: Database, id: int) -> None:
-    """Delete a batch in short transactions. If that is cut short, `sweep` finishes it."""
-    database.write(_doom, id)
-    sweep(database)
-
-
-def _doom(tx: Transaction, id: int) -> None:
-    batch = batches.get(tx, id, lock=True)
-    cancel(tx, id)
-    caps.close_month(tx, id)
-    tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))
-    batches.amend(tx, id, state="deleting", name=f"~{batch.token}")
-
-
-def sweep(database: Database) -> None:
-    with database.reading() as tx:
-        doomed = tx.scalars(select(tables.batches.c.id).where(tables.batches.c.state == "deleting"))
-    for id in doomed:
-        by_id, by_key = ids.batch_range(id), (ids.row_key(id, 0), ids.row_key(id + 1, 0))
-        for table in tables.metadata.sorted_tables:
-            for name, bounds in (("run_id", by_id), ("step_id", by_id), ("key", by_key)):
-                if name in table.c:
-                    _drain(database, table.c[name], bounds)
-        _drain(database, tables.runs.c.id, by_id)
-        with database.writing() as tx:
-            for table in tables.metadata.sorted_tables:
-                if "batch_id" in table.c:
-                    tx.execute(delete(table).where(table.c.batch_id == id))
-            tx.execute(delete(tables.batches).where(tables.batches.c.id == id))
-
-
-def _drain(database: Database, column: Column[Any], bounds: tuple[Any, Any]) -> None:
-    low, high = bounds
-    while low is not None:
-        with database.writing() as tx:
-            ahead = select(column).where(within(column, (low, high))).order_by(column)
-            last = tx.scalar(ahead.offset(_DELETE_AT_ONCE).limit(1))
-            upper = column < high if last is None else column <= last
-            tx.execute(delete(column.table).where(column > low, upper))
-        low = last

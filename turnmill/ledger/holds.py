@@ -11,7 +11,7 @@ from msgspec import Struct
 from sqlalchemy import select
 
 from turnmill import codec
-from turnmill.ledger import ids
+from turnmill.ledger import effects, ids
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import batches, decisions, lapses, steps
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -30,6 +30,7 @@ class Held(Struct):
     reason: Hold
     note: bytes
     since: float
+    repeats: str | None
 
 
 class Decision(Struct):
@@ -53,7 +54,7 @@ _IS_HELD = steps.c.hold_id.is_not(None)
 _NAMED = _IS_HELD, among(steps.c.hold_id, "ids")
 _HELD = (
     select(steps.c.hold_id, steps.c.id, batches.c.name)
-    .add_columns(*steps.c["name", "input", "reason", "note", "since"])
+    .add_columns(*steps.c["name", "input", "reason", "note", "since", "repeats"])
     .join_from(steps, batches, batches.c.id == steps.c.batch_id)
     .where(_IS_HELD)
     .order_by(steps.c.since, steps.c.id)
@@ -95,9 +96,10 @@ def decide(
     # Before its lock is had, a step can be held anew or be moved to a newer batch.
     while step_ids := tx.scalars(select(steps.c.id).where(*_NAMED), ids=wanted):
         change = Change(tx, map(ids.run_of, step_ids))
-        for step in change.lock_steps(step_ids).values():
-            if step.hold_id not in wanted:
-                continue
+        named = [step for step in change.lock_steps(step_ids).values() if step.hold_id in wanted]
+        if verdict == "supplied":
+            effects.enter_supplied(tx, [step for step in named if not step.internal])
+        for step in named:
             made.append(
                 Decision(step.id, step.hold_id, str(step.reason), verdict, who, why, tx.now)
             )

@@ -72,3 +72,15 @@ def batch_range(batch: int) -> tuple[str, str]:
 def subtree_range(run: str) -> tuple[str, str]:
     """Bounds on the ids of a run's steps and descendants, which leave out the run itself."""
     return f"{run}:", f"{run};"
+
+
+def key_range(batch: int) -> tuple[int, int]:
+    return row_key(batch, 0), row_key(batch + 1, 0)
+
+
+def batch_of_key(key: int) -> int:
+    return key >> _ROW_BITS
+
+
+def root_of_key(key: int) -> str:
+    return root_run(batch_of_key(key), row_number(key))

@@ -40,6 +40,8 @@ class Offer(Struct):
     tool_queues: list[str] | None  # None is every queue
     concurrency: int
     only_batch: int | None = None
+    # False where it only sees through the rows that have started.
+    admits: bool = True
 
     def serves(self, batch: int, queue: str, tool_queue: str = "") -> bool:
         in_queue = self.tool_queues is None or tool_queue in self.tool_queues
@@ -148,6 +150,13 @@ def expire_lease(tx: Transaction, lease: str, *, only_if_expired: bool = False) 
     recover(tx, lease, keep=())
     tx.execute(update(tallies).where(tallies.c.worker_id == lease).values(allowance=0))
     return True
+
+
+def expire_dead(tx: Transaction, database: Database) -> None:
+    """End the leases of workers that are known to be dead, where no other may be there to."""
+    for worker in list_workers(tx, database):
+        if worker.known_dead:
+            expire_lease(tx, worker.id)
 
 
 def recover(tx: Transaction, lease: str, keep: Container[str]) -> list[str]:

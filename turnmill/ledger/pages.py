@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from msgspec import Struct
 from sqlalchemy import func, select
 
-from turnmill.ledger import ids
+from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import BATCHES, StoredBatch
 from turnmill.ledger.reports import without_answer
 from turnmill.ledger.tables import batches, runs, steps
+from turnmill.ledger.tables import rows as row_table
 from turnmill.ledger.transaction import Transaction, among, columns
 
 _VISIBLE = BATCHES.where(batches.c.state.not_in(["loading", "deleting"]))
@@ -30,6 +31,12 @@ class Glimpse(Struct):
 
 
 _GLIMPSES = select(*columns(runs, Glimpse))
+_HOME = func.coalesce(row_table.c.home, row_table.c.key)
+_THROUGH_HOMES = (
+    select(row_table.c.key, *columns(runs, Glimpse)[1:])
+    .join_from(row_table, runs, runs.c.id == id_sql.root_in(_HOME))
+    .where(among(row_table.c.key, "keys"))
+)
 
 
 def batches_before(tx: Transaction, before: int | None, limit: int) -> list[StoredBatch]:
@@ -52,8 +59,7 @@ def named_like(tx: Transaction, pattern: str) -> list[StoredBatch]:
 
 def glimpses(tx: Transaction, batch: int, rows: Iterable[int]) -> list[Glimpse]:
     """Those of the rows that have started, in order."""
-    query = _GLIMPSES.where(among(runs.c.id, "ids"))
-    found = tx.load(Glimpse, query, ids=[ids.root_run(batch, row) for row in rows])
+    found = tx.load(Glimpse, _THROUGH_HOMES, keys=[ids.row_key(batch, row) for row in rows])
     return sorted(found, key=lambda run: run.row_key)
 
 

@@ -5,9 +5,20 @@ from collections.abc import Sequence
 from sqlalchemy import func, select
 
 from turnmill.ledger import batches, ids, schedule
+from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.tables import rows
 from turnmill.ledger.tallies import NOBODY
 from turnmill.ledger.transaction import Transaction, among, within
+
+_FROM_THE_START = rows.c.home.is_(None)
+
+
+def candidates(tx: Transaction, batch: StoredBatch) -> Sequence[int]:
+    """The rows that the batch will run from their start."""
+    if not batch.options.counts:
+        return range(1, batch.total + 1)
+    query = select(rows.c.key).where(within(rows.c.key, ids.key_range(batch.id)), _FROM_THE_START)
+    return [*map(ids.row_number, tx.scalars(query.order_by(rows.c.key)))]
 
 
 def start(tx: Transaction, batch: int, numbers: Sequence[int]) -> None:
@@ -15,9 +26,9 @@ def start(tx: Transaction, batch: int, numbers: Sequence[int]) -> None:
 
 
 def sizes(tx: Transaction, batch: int, numbers: Sequence[int]) -> tuple[list[int], int]:
-    """The length of these rows' prompts, and that of all the batch's together."""
+    """The length of these rows' prompts, and that of all the candidates' together."""
     length, keys = func.length(rows.c.opening), [ids.row_key(batch, number) for number in numbers]
     some = dict(tx.all(select(rows.c.key, length).where(among(rows.c.key, "keys")), keys=keys))
     bounds = ids.row_key(batch, 0), ids.row_key(batch, batches.get(tx, batch).total + 1)
-    total = tx.scalar(select(func.sum(length)).where(within(rows.c.key, bounds)))
-    return [some[key] for key in keys], int(total)
+    total = tx.scalar(select(func.sum(length)).where(within(rows.c.key, bounds), _FROM_THE_START))
+    return [some[key] for key in keys], int(total or 0)

@@ -7,12 +7,11 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, func, or_, select
 
 from turnmill import codec
-from turnmill.ledger import claims, ids
-from turnmill.ledger.change import StoredRun
+from turnmill.ledger import id_sql, ids
 from turnmill.ledger.holds import Decision
-from turnmill.ledger.tables import attempts, decisions, records, rows, runs, steps
+from turnmill.ledger.tables import IS_FOLLOWING, attempts, decisions, records, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import HOLDS, Kind, Reason, Record
+from turnmill.ledger.work import HOLDS, Kind, Reason, Record, StoredRun
 
 # Errors are grouped from at most this many rows, so that `status` stays quick on any batch.
 _ERROR_SAMPLE = 20_000
@@ -69,6 +68,8 @@ class Family(Struct):
     decisions: list[Decision]
 
 
+_HOME = func.coalesce(rows.c.home, rows.c.key)
+_INPUTS = select(rows.c.key, rows.c.input, _HOME).where(among(rows.c.key, "keys"))
 _RUNS = select(*columns(runs, StoredRun)).where(among(runs.c.id, "ids"))
 
 
@@ -109,29 +110,39 @@ def failed_rows(tx: Transaction, batch: int) -> list[int]:
 
 
 def open_rows(tx: Transaction, batch: int) -> dict[int, bool]:
-    """The rows that have live steps, in order, and whether each waits for a person."""
+    """The rows with live steps or a run to follow, in order, and whether each is held."""
     live = select(steps.c.id, steps.c.reason).where(within(steps.c.id, ids.batch_range(batch)))
     holds: Counter[int] = Counter()
     for id, reason in tx.all(live):
         holds[ids.row_of(id)] += reason in HOLDS
+    following = select(rows.c.key, runs.c.holds).outerjoin_from(
+        rows, runs, runs.c.id == id_sql.root_in(rows.c.home)
+    )
+    for key, held in tx.all(following.where(IS_FOLLOWING, rows.c.kept_in == batch)):
+        holds[ids.row_number(key)] += held or 0
     return {row: holds[row] > 0 for row in sorted(holds)}
 
 
 def outcomes(
     tx: Transaction, batch: int, numbers: Sequence[int]
 ) -> list[tuple[bytes, StoredRun | None]]:
-    """Each row's input, and its run if it has started."""
+    """Each row's input, and the run that answers it if that has started."""
     keys = [ids.row_key(batch, number) for number in numbers]
-    roots = [ids.root_run(batch, number) for number in numbers]
-    inputs = claims.inputs(tx, keys)
+    found = {key: (row, ids.root_of_key(home)) for key, row, home in tx.all(_INPUTS, keys=keys)}
+    roots = [root for _, root in found.values()]
     started = {run.id: run for run in tx.load(StoredRun, _RUNS, ids=roots)}
-    return [(inputs[key], started.get(root)) for key, root in zip(keys, roots, strict=True)]
+    return [(row, started.get(root)) for row, root in map(found.__getitem__, keys)]
+
+
+def home_of(tx: Transaction, batch: int, row: int) -> str:
+    """The id of the run that answers a row."""
+    return ids.root_of_key(tx.scalar(select(_HOME).where(rows.c.key == ids.row_key(batch, row))))
 
 
 def family(tx: Transaction, batch: int, row: int) -> Family:
-    root = ids.root_run(batch, row)
+    root = home_of(tx, batch, row)
     below = ids.subtree_range(root)
-    opening = tx.scalar(select(rows.c.opening).where(rows.c.key == ids.row_key(batch, row)))
+    opening = tx.scalar(select(rows.c.opening).where(rows.c.key == ids.row_key_of(root)))
     children = select(runs.c.id, runs.c.member, runs.c.opening).where(within(runs.c.id, below))
     members = {root: ("", opening)} | {id: (path, text) for id, path, text in tx.all(children)}
     own = or_(records.c.run_id == root, within(records.c.run_id, below))

@@ -7,14 +7,15 @@ and lets a reconcile step find what is missing. Everything before them stands, a
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from sqlalchemy import delete, select, tuple_, update
+from sqlalchemy import delete, func, select, tuple_, update
 
 from turnmill import codec
-from turnmill.ledger import batches, ids
-from turnmill.ledger.change import Change, StoredRun
-from turnmill.ledger.tables import records, runs, steps
+from turnmill.ledger import batches, effects, followers, id_sql, ids
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.change import Change
+from turnmill.ledger.tables import files, records, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import RAISED, NewStep, Record
+from turnmill.ledger.work import RAISED, NewStep, Record, StoredRun
 
 
 class Retried(Struct):
@@ -24,66 +25,82 @@ class Retried(Struct):
     would_repeat_side_effects: int = 0
     still_running: int = 0
 
+    def add(self, more: "Retried") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(more, name))
 
-def candidates(tx: Transaction, batch: int, kinds: Collection[str], tool_errors: bool) -> list[str]:
-    """Rows that did not succeed or, with `tool_errors`, ended rows in which a tool call failed."""
-    query = select(runs.c.id).where(runs.c.member == "").order_by(runs.c.row_key)
-    if tool_errors:
-        query = query.where(within(runs.c.id, ids.batch_range(batch)), runs.c.tool_errors > 0)
-        query = query.where(runs.c.state != "open")
+
+class Choice(Struct):
+    """Which rows a retry takes, and from where.
+
+    By default: those that did not succeed, from the step that failed. With `tool_errors`: ended
+    rows, from their first call that failed. With `rows`: those, from their start.
+    """
+
+    kinds: Collection[str] = ()
+    tool_errors: bool = False
+    rows: Collection[int] | None = None
+    lift: bool = False
+
+
+def candidates(tx: Transaction, batch: int, choice: Choice) -> list[int]:
+    """The keys of the chosen rows."""
+    if choice.rows is not None and not (choice.kinds or choice.tool_errors):
+        return [ids.row_key(batch, row) for row in sorted(choice.rows)]
+    if choice.tool_errors:
+        its_run = runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
+        query = select(rows.c.key).join_from(rows, runs, its_run).order_by(rows.c.key)
+        query = query.where(within(rows.c.key, ids.key_range(batch)), runs.c.tool_errors > 0)
     else:
-        keys = ids.row_key(batch, 0), ids.row_key(batch + 1, 0)
-        query = query.where(within(runs.c.row_key, keys), runs.c.error_kind.is_not(None))
-    return tx.scalars(query.where(runs.c.error_kind.in_(kinds)) if kinds else query)
+        query = select(runs.c.row_key).where(runs.c.member == "").order_by(runs.c.row_key)
+        query = query.where(within(runs.c.row_key, ids.key_range(batch)))
+        query = query.where(runs.c.error_kind.is_not(None))
+    found = tx.scalars(query.where(runs.c.error_kind.in_(choice.kinds)) if choice.kinds else query)
+    return [key for key in found if choice.rows is None or ids.row_number(key) in choice.rows]
 
 
-def retry(
-    tx: Transaction, roots: Sequence[str], report: Retried, tool_errors: bool, repeat: bool
-) -> None:
-    """Reopen rows, and count them in `report`. Only with `repeat` may a side effect be redone."""
-    batch = batches.get(tx, ids.batch_of(roots[0]), lock=True)
-    if batch.state == "cancelled":
-        return
-    if batch.state == "ended":
-        batches.amend(tx, batch.id, state="active")
-    below = {root: _subtree(tx, root) for root in roots}
+def reopen(tx: Transaction, batch: StoredBatch, keys: Sequence[int], choice: Choice) -> Retried:
+    """Take up those of the rows that have ended runs of their own. Lock the batch first."""
+    below = {root: _subtree(tx, root) for root in map(ids.root_of_key, keys)}
     change = Change(tx, (run for family in below.values() for run in family))
-    found = Retried()
-    for root in roots:
-        if root not in change.runs or change.runs[root].state == "open":
+    report, plans = Retried(), []
+    for root, family in below.items():
+        run = change.runs.get(root)
+        # The row of one that was superseded has run again in a newer batch.
+        if run is None or run.error_kind == "superseded":
             continue
         if tx.scalar(select(steps.c.id).where(within(steps.c.id, ids.subtree_range(root)))):
-            found.still_running += 1
+            report.still_running += run.state != "open" or choice.rows is not None
             continue
-        plan = _Plan(change, below[root], _raised if tool_errors else None)
-        aside = list(plan.set_aside(root))
-        if tool_errors and not aside:
-            continue
-        if not repeat and any(record.effect for record in aside):
-            found.would_repeat_side_effects += 1
-            continue
-        plan.apply(aside)
-        found.rows += 1
-    change.write()
-    # Counted last, because a deadlock before here would have all this done again.
-    for name in Retried.__struct_fields__:
-        setattr(report, name, getattr(report, name) + getattr(found, name))
+        whole = choice.rows is not None and not choice.tool_errors
+        plan = _Plan(change, family, _raised if choice.tool_errors else None, whole)
+        if plan.aside or not choice.tool_errors:
+            plans.append(plan)
+    _apply(change, batch.agent, plans)
+    report.rows = len(plans)
+    return report
 
 
-def redo_calls(tx: Transaction, root: str, calls: Mapping[str, bool]) -> bool:
-    """Reopen an ended row at the first of these failed calls, unless that repeats a side effect.
+def redo_calls(tx: Transaction, root: str, calls: Mapping[str, bool]) -> None:
+    """Reopen an ended row at the first of these failed calls.
 
-    `calls` says of each one's step whether its tool is safe to repeat.
+    `calls` says of each one's step whether its tool is safe to repeat. If so it is the same call
+    again, with the same key, and no repeat to the record of effects.
     """
     family = _subtree(tx, root)
     change = Change(tx, family)
     plan = _Plan(change, family, lambda record: ids.step_id(*_key(record)) in calls)
-    aside = list(plan.set_aside(root))
-    if any(record.effect and not calls.get(ids.step_id(*_key(record))) for record in aside):
-        return False
-    plan.apply(aside)
+    plan.same_calls = {place for place in plan.redone if calls.get(ids.step_id(*place))}
+    _apply(change, batches.get(tx, ids.batch_of(root)).agent, [plan])
+
+
+def _apply(change: Change, agent: str, plans: Sequence["_Plan"]) -> None:
+    roots = [change.runs[plan.reopened[0]] for plan in plans]
+    followers.follow_again(change.tx, change.tally, agent, roots)
+    effects.seal(change.tx, (r for p in plans for r in p.aside if _key(r) not in p.same_calls))
+    for plan in plans:
+        plan.apply()
     change.write()
-    return True
 
 
 def _raised(record: Record) -> bool:
@@ -105,28 +122,37 @@ _RECORDS = (
 class _Plan:
     """What a retry does to one row: which runs it reopens, and which it deletes.
 
-    It goes back to the first tool call that is `chosen`, or else to what the row's end blamed.
+    It goes back to the first tool call that is `chosen`, to the start if it redoes the `whole` row,
+    or else to what the row's end blamed.
     """
 
     def __init__(
-        self, change: Change, family: list[str], chosen: Callable[[Record], bool] | None
+        self,
+        change: Change,
+        family: list[str],
+        chosen: Callable[[Record], bool] | None,
+        whole: bool = False,
     ) -> None:
         self.change = change
-        self.chosen = chosen
+        self.chosen, self.whole = chosen, whole
         self.records: dict[str, list[Record]] = {run: [] for run in family}
         for record in change.tx.load(Record, _RECORDS, ids=family):
             self.records[record.run_id].append(record)
         self.reopened: list[str] = []
         self.deleted: list[str] = []
+        self.redone: list[tuple[str, int, int]] = []
+        self.same_calls: set[tuple[str, int, int]] = set()
+        self.aside = list(self._set_aside(family[0]))
 
-    def set_aside(self, id: str) -> Iterator[Record]:
+    def _set_aside(self, id: str) -> Iterator[Record]:
         self.reopened.append(id)
         redone, later = self._choose(self.change.runs[id])
+        self.redone += map(_key, redone)
         for record in redone:
             yield record
             child = _child(record)
             if child and (self.chosen or record.outcome == "failed"):
-                yield from self.set_aside(child)
+                yield from self._set_aside(child)
             elif child:
                 yield from self._delete(child)
         for record in later:
@@ -134,8 +160,8 @@ class _Plan:
             if child := _child(record):
                 yield from self._delete(child)
 
-    def apply(self, aside: list[Record]) -> None:
-        change, gone = self.change, {_key(record) for record in aside}
+    def apply(self) -> None:
+        change, aside, gone = self.change, self.aside, {*map(_key, self.aside)}
         for id in self.reopened:
             run = change.runs[id]
             change.reopen(run)
@@ -158,12 +184,16 @@ class _Plan:
         if gone:
             place = tuple_(records.c.run_id, records.c.turn, records.c.position)
             change.tx.execute(delete(records).where(place.in_(gone)))
+        if self.whole:
+            change.tx.execute(delete(files).where(files.c.run_id == self.reopened[0]))
         if self.deleted:
             change.tx.execute(delete(runs).where(among(runs.c.id, "ids")), ids=self.deleted)
 
     def _choose(self, run: StoredRun) -> tuple[list[Record], list[Record]]:
         """The records to do again, and those after them, which then no longer follow."""
         own = self.records[run.id]
+        if self.whole:
+            return [], own
         places = codec.decode(run.blamed or b"[]", set[tuple[int, int]])
         blamed = [record for record in own if (record.turn, record.position) in places]
         if not self.chosen:

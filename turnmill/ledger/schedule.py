@@ -9,6 +9,7 @@ from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import batches as batch_table
+from turnmill.ledger.tables import rows as row_table
 from turnmill.ledger.tables import runs, steps
 from turnmill.ledger.tallies import Tally, totals
 from turnmill.ledger.timing import redelivery_seconds
@@ -19,6 +20,14 @@ _LONGEST_SILENCE = 300.0
 
 _ACTIVE = batches.BATCHES.where(
     batch_table.c.state == "active", among(batch_table.c.agent, "agents")
+)
+# A row with a home is answered by another batch's run.
+_NEXT = (
+    select(row_table.c.key)
+    .where(row_table.c.key > bindparam("after"), row_table.c.key <= bindparam("last"))
+    .where(row_table.c.home.is_(None))
+    .order_by(row_table.c.key)
+    .limit(bindparam("most"))
 )
 _STARTED = select(runs.c.id).where(among(runs.c.id, "ids"))
 _DUE = (
@@ -67,11 +76,15 @@ def admit(tx: Transaction, worker: str, batch_id: int, window: int, most: int) -
     """Start up to `most` of the next rows, while fewer than `window` are running."""
     batch = batches.get(tx, batch_id, lock=True)
     room = min(most, window - totals(tx, [batch.id])[batch.id].running)
-    last = min(batch.admitted + room, batch.total)
-    if batch.state != "active" or last <= batch.admitted:
+    if batch.state != "active" or room <= 0 or batch.admitted == batch.total:
         return []
-    batches.amend(tx, batch.id, admitted=last)
-    return start_rows(tx, worker, batch, range(batch.admitted + 1, last + 1))
+    bounds = {
+        "after": ids.row_key(batch.id, batch.admitted),
+        "last": ids.row_key(batch.id, batch.total),
+    }
+    numbers = [*map(ids.row_number, tx.scalars(_NEXT, most=room, **bounds))]
+    batches.amend(tx, batch.id, admitted=numbers[-1] if len(numbers) == room else batch.total)
+    return start_rows(tx, worker, batch, numbers)
 
 
 def start_rows(tx: Transaction, worker: str, batch: StoredBatch, rows: Iterable[int]) -> list[Ring]:

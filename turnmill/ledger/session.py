@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
 
 from turnmill.errors import ServerError
-from turnmill.ledger import claims, ids, leases
+from turnmill.ledger import claims, effects, ids, leases
 from turnmill.ledger.database import Database
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Transaction
@@ -247,6 +247,7 @@ def perform(
         for id, step in found.items()
     }
     claims.declare(tx, [(work[t.id], t.repeatable) for t in takes if t.repeatable is not None])
+    effects.consult(tx, [(work[t.id], t.intent) for t in takes if t.intent])
     results = [
         work.get(op.id) if isinstance(op, Take) else accepted.get(op.step.id) is op
         for op in operations

@@ -7,7 +7,18 @@ keys: every insert would share a lock on its batch's row, and that row would be 
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    literal_column,
+    text,
+)
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
@@ -35,15 +46,21 @@ def moment() -> Any:
     return Field(sa_type=Double)
 
 
+def some(name: str, *columns: str, where: str) -> Index:
+    """An index of only some of a table's rows."""
+    return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))
+
+
 def table_of(model: type[LedgerModel]) -> Table:
     return metadata.tables[str(model.__tablename__)]
 
 
 class IdentityRow(LedgerModel, table=True):
-    """One random token, which keeps apart the queues of ledgers that share a broker."""
+    """`token` keeps apart the queues of ledgers that share a broker. `salt` is for digests."""
 
     __tablename__ = "turnmill_identity"
     token: str = key()
+    salt: str | None
 
 
 class BatchRow(LedgerModel, table=True):
@@ -52,7 +69,9 @@ class BatchRow(LedgerModel, table=True):
     id: int = Field(primary_key=True)
     name: str = Field(unique=True)
     token: str
-    agent: str
+    agent: str = Field(index=True)
+    # Says that it has a key or, if it has none, stands for the name that it was given.
+    origin: str | None
     queue: str
     definition: bytes
     first_step: str
@@ -69,12 +88,73 @@ class BatchRow(LedgerModel, table=True):
 
 
 class InputRow(LedgerModel, table=True):
-    """A row of the input. It never changes, and has no run until it is admitted."""
+    """A row of the input. It has no run until it is admitted, and none while it has a `home`."""
 
     __tablename__ = "turnmill_rows"
+    __table_args__ = (
+        # With the batch first, a night's entries lie together however many nights there have been.
+        some("turnmill_rows_kept", "kept_in", "home", where="kept_in IS NOT NULL"),
+        some("turnmill_rows_following", "home", where="following"),
+    )
     key: int = Field(primary_key=True, sa_type=Key, sa_column_kwargs={"autoincrement": False})
     input: bytes
-    opening: bytes
+    opening: bytes  # empty if it is kept, and its home's is as good
+    identity: str | None = Field(sa_type=Id)
+    prompt: str | None  # a digest, if its agent has side effects
+    previous: int | None = Field(sa_type=BigInteger)  # the twin that it did not simply keep
+    home: int | None = Field(sa_type=BigInteger)  # the row whose run answers it
+    kept_in: int | None  # its own batch, once it counts there as kept or following
+    following: bool = Field(sa_column_kwargs={"server_default": text("false")})
+    lifted_at: float | None = moment()  # a retry has allowed it to repeat the effects before then
+
+
+class LatestRow(LedgerModel, table=True):
+    """The row that last ran under an identity."""
+
+    __tablename__ = "turnmill_latest"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+    identity: str = key()
+    row_key: int = Field(sa_type=BigInteger)
+
+
+class IndexedRow(LedgerModel, table=True):
+    """How many of a batch's rows a scheme of identities has taken in."""
+
+    __tablename__ = "turnmill_indexed"
+    scheme: str = key()
+    batch_id: int = Field(primary_key=True, index=True)
+    rows: int
+    native: bool  # its rows were stored with this scheme's identities
+
+
+class AliasRow(LedgerModel, table=True):
+    """An identity has the effects that were recorded for an `older` subject."""
+
+    __tablename__ = "turnmill_aliases"
+    identity: str = key()
+    older: str = Field(primary_key=True, index=True, sa_type=Id)
+
+
+class EffectRow(LedgerModel, table=True):
+    """A call to a tool that is not read-only. It outlives its run, as digests."""
+
+    __tablename__ = "turnmill_effects"
+    __table_args__ = (some("turnmill_effects_once", "once", where="once IS NOT NULL"),)
+    run_id: str = key()
+    turn: int = Field(primary_key=True)
+    position: int = Field(primary_key=True)
+    id: str = key()  # a retry can put another call in the same place
+    name: str
+    arguments: str
+    subject: str = Field(sa_type=Id, index=True)  # its row's identity, or else its root run's id
+    prompt: str = Field(sa_type=Id, index=True)  # its row's prompt, and its batch's origin
+    once: str | None = Field(sa_type=Id)
+    key: str  # for idempotency
+    at: float = moment()
+    # These are filled when its record is set aside. Only the state stays when it is deleted.
+    state: str | None
+    call: bytes | None
+    result: bytes | None
 
 
 class RunRow(LedgerModel, table=True):
@@ -82,12 +162,7 @@ class RunRow(LedgerModel, table=True):
 
     __tablename__ = "turnmill_runs"
     __table_args__ = (
-        Index(
-            "turnmill_runs_unsuccessful",
-            "row_key",
-            postgresql_where=text("error_kind IS NOT NULL"),
-            sqlite_where=text("error_kind IS NOT NULL"),
-        ),
+        some("turnmill_runs_unsuccessful", "row_key", where="error_kind IS NOT NULL"),
     )
     id: str = key()
     row_key: int = Field(sa_type=BigInteger)
@@ -99,6 +174,7 @@ class RunRow(LedgerModel, table=True):
     pending: int = counter()  # steps of `turn` that have no record yet
     holds: int = counter()  # on a root: steps anywhere below it that wait for a person
     output: bytes | None
+    model: str | None  # the one that answered last
     error_kind: str | None
     error: bytes | None
     blamed: bytes | None  # the records that a retry must do again
@@ -121,14 +197,7 @@ class StepRow(LedgerModel, table=True):
     """
 
     __tablename__ = "turnmill_steps"
-    __table_args__ = (
-        Index(
-            "turnmill_steps_held",
-            "hold_id",
-            postgresql_where=text("hold_id IS NOT NULL"),
-            sqlite_where=text("hold_id IS NOT NULL"),
-        ),
-    )
+    __table_args__ = (some("turnmill_steps_held", "hold_id", where="hold_id IS NOT NULL"),)
     id: str = key()
     batch_id: int
     kind: str  # infer, tool, reconcile or child
@@ -150,6 +219,8 @@ class StepRow(LedgerModel, table=True):
     screenings: int = counter()  # times in a row that its approval rule never returned
     reserved: int = counter()  # the most that its latest attempt can cost
     max_tokens: int = counter()  # of a model call, once that has been decided for good
+    repeats: str | None  # the effect that it was last held for
+    once: str | None  # its mark in the record of effects, for a result that a person supplies
     approved: bool = Field(sa_column_kwargs={"server_default": text("false")})
     since: float = moment()
 
@@ -219,6 +290,9 @@ class TallyRow(LedgerModel, table=True):
     failed: int = counter()
     cancelled: int = counter()
     waiting: int = counter()
+    following: int = counter()  # rows whose run goes on in another batch
+    kept: int = counter()  # ended rows whose run is another batch's
+    kept_cost: int = counter()
     despite_errors: int = counter()
     model_calls: int = counter()
     tool_calls: int = counter()
@@ -352,6 +426,12 @@ class ExportRow(LedgerModel, table=True):
 identity = table_of(IdentityRow)
 batches = table_of(BatchRow)
 rows = table_of(InputRow)
+# Spelt as its index is, or SQLite would not use that.
+IS_FOLLOWING: Any = literal_column("turnmill_rows.following")
+latest = table_of(LatestRow)
+indexed = table_of(IndexedRow)
+aliases = table_of(AliasRow)
+effects = table_of(EffectRow)
 runs = table_of(RunRow)
 steps = table_of(StepRow)
 records = table_of(RecordRow)
@@ -371,3 +451,9 @@ waves = table_of(WaveRow)
 ratings = table_of(RatingRow)
 evaluations = table_of(EvaluationRow)
 exports = table_of(ExportRow)
+
+
+def id_columns() -> list[Column[Any]]:
+    """Every column that holds the id of a run or a step."""
+    named = (t.c[n] for t in metadata.sorted_tables for n in ("run_id", "step_id") if n in t.c)
+    return [*named, steps.c.id, runs.c.id]

@@ -22,6 +22,9 @@ class Tally(Struct):
     failed: int = 0
     cancelled: int = 0
     waiting: int = 0
+    following: int = 0
+    kept: int = 0
+    kept_cost: int = 0
     despite_errors: int = 0
     model_calls: int = 0
     tool_calls: int = 0
@@ -49,8 +52,12 @@ class Tally(Struct):
 
     @property
     def running(self) -> int:
-        """Rows that have started, and neither ended nor wait for a person."""
-        return self.started - self.ended - self.waiting
+        """Rows that have started here, and neither ended nor wait for a person."""
+        return self.started - self.ended - self.waiting - self.following
+
+    def count_end(self, state: str, tool_errors: int, sign: int) -> None:
+        setattr(self, state, getattr(self, state) + sign)
+        self.despite_errors += sign * (state == "succeeded" and tool_errors > 0)
 
 
 class Funds(Struct):

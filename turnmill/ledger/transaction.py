@@ -4,7 +4,8 @@ A set of keys or rows travels as one JSON parameter, so a statement's text never
 cost of building, compiling and planning it is paid once.
 """
 
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
@@ -123,6 +124,9 @@ def _now_on_postgres(element: Now, compiler: SQLCompiler, **options: Any) -> str
 
 
 _NOW = select(Now())
+_LOCK_NAMES = (
+    "SELECT count(pg_advisory_xact_lock(1, n::int)) FROM json_array_elements_text(%s::json) n"
+)
 
 
 def columns(table: Table, shape: type[Struct], **kinds: Any) -> list[ColumnElement[Any]]:
@@ -154,6 +158,13 @@ class Transaction:
 
     def load(self, shape: type[S], statement: Executable, **parameters: object) -> list[S]:
         return [shape(*row) for row in self.all(statement, **parameters)]
+
+    def lock_names(self, names: Collection[str]) -> None:
+        """Lock what may have no row yet, until this transaction ends. Do so after all else."""
+        # On SQLite the one write lock covers it.
+        if self.on_postgres and names:
+            numbers = sorted({zlib.crc32(name.encode()) - 2**31 for name in names})
+            self.connection.exec_driver_sql(_LOCK_NAMES, (msgspec.json.encode(numbers).decode(),))
 
     def write(self, verb: Verb, table: Table, rows: Sequence[Struct]) -> None:
         """Write structs whose fields are columns, matching rows by the table's key.

@@ -7,6 +7,7 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.ledger import ids
+from turnmill.ledger.repeats import Intent, Ruling
 from turnmill.providers.exchange import Usage
 from turnmill.redaction import redact
 from turnmill.tools import ToolResult
@@ -15,13 +16,15 @@ Kind = Literal["infer", "tool", "reconcile", "child"]
 
 # Why a step waits. Only a person ends a hold; the other waits end by themselves. In economy
 # mode a model call waits in the pool, and then in a wave.
-Hold = Literal["approval", "crash", "doubt", "rehearsal"]
+Hold = Literal["approval", "crash", "doubt", "repeat", "rehearsal"]
 Reason = Hold | Literal["due", "backoff", "budget", "child", "pool", "wave"]
-HOLDS: tuple[Hold, ...] = ("approval", "crash", "doubt", "rehearsal")
+HOLDS: tuple[Hold, ...] = ("approval", "crash", "doubt", "repeat", "rehearsal")
 # Holds that a decision on "all" covers. After any other, the effect may have been had already.
 HARMLESS_HOLDS: tuple[Hold, ...] = ("approval", "rehearsal")
 # How a hold ends with no decision: with its batch, with a late result, or with its rehearsal.
 Lapse = Literal["cancelled", "finished", "released"]
+# The kinds of error that leave a run cancelled, and not failed.
+CALLED_OFF = ("cancelled", "superseded")
 
 Outcome = Literal[
     "ok",
@@ -36,6 +39,28 @@ Outcome = Literal[
 ]
 # A call that was refused before it ran, or by a person, would only be refused again.
 RAISED: tuple[Outcome, ...] = ("error", "raised", "timeout")
+
+
+class StoredRun(Struct):
+    id: str
+    state: Literal["open", "succeeded", "failed", "cancelled"] = "open"
+    segment: int = 0
+    turn: int = 0
+    pending: int = 0
+    holds: int = 0
+    output: bytes | None = None
+    error_kind: str | None = None
+    error: bytes | None = None
+    blamed: bytes | None = None
+    cost: int = 0
+    unpriced: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    ended_at: float | None = None
+    model: str | None = None
 
 
 class StoredStep(Struct):
@@ -60,6 +85,8 @@ class StoredStep(Struct):
     rings: int = 0
     since: float = 0
     max_tokens: int = 0
+    repeats: str | None = None
+    once: str | None = None
 
     @property
     def call(self) -> Call:
@@ -140,6 +167,7 @@ class Take(Struct):
     load: Literal["history", "row"] | None = None
     bookmark: Bookmark | None = None
     repeatable: bool | None = None
+    intent: Intent | None = None
 
 
 class Work(Struct):
@@ -154,6 +182,7 @@ class Work(Struct):
     history: History | None = None
     row: bytes | None = None
     redeclared: bool = False
+    ruling: Ruling | None = None
 
 
 class NewStep(Struct):
@@ -183,6 +212,8 @@ class End(Struct):
     error_kind: str | None = None
     error: str | None = None
     blamed: list[tuple[int, int]] = []
+    # False for a helper such as a summariser, whose model is not the one that gave the answer.
+    answers: bool = True
 
     def __post_init__(self) -> None:
         self.error = self.error and redact(self.error)
@@ -233,6 +264,9 @@ class Wait(Struct):
     needs: int = 0
     since: float | None = None
     max_tokens: int = 0
+    # For a call that is held: the effect that it would repeat, and its mark in their record.
+    repeats: str | None = None
+    once: str | None = None
 
 
 class Commit(Struct):
@@ -245,6 +279,8 @@ class Commit(Struct):
     lost: int = 0
     failure: Failure | None = None
     files: dict[str, bytes | None] | None = None
+    # Said in the transcript, of a call that was answered from the record of effects.
+    remark: str | None = None
 
 
 class Ring(Struct):

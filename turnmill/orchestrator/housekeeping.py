@@ -75,7 +75,7 @@ class Housekeeping:
         # A worker for a tool's own queue starts no rows and sends no waves.
         mine = [s for s in runtime.roster if self._offer.serves(s.batch.id, s.batch.queue)]
         self._senders.start_for(mine)
-        for served in mine:
+        for served in mine if self._offer.admits else ():
             with suppress(TurnmillError):  # It has been deleted.
                 await admit(runtime, served, mine, self._membership.capacity_for(served.batch))
 

@@ -86,7 +86,9 @@ class Replay:
         move, records = self.move, list(self._segments)
         if isinstance(move, Finish):
             output = None if move.output is None and move.error_kind else codec.dumps(move.output)
-            return End(output, move.error_kind, move.error, move.blamed), records
+            return End(
+                output, move.error_kind, move.error, move.blamed, not self._agent.internal
+            ), records
         if not isinstance(move, list):
             return Turn(self.turn, [NewStep("infer")]), records
         done = self._recorded[self.turn].moves if self.turn in self._recorded else {}

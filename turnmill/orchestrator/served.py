@@ -10,6 +10,7 @@ from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Opening
 from turnmill.ledger.batches import BatchOptions, StoredBatch
+from turnmill.ledger.repeats import Lineup
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.work import History
 from turnmill.media import Media
@@ -56,6 +57,8 @@ class ServedBatch:
             for path, member in self.members.items()
             for name, tool in member.tools.items()
         }
+        reruns = (path for path, member in self.members.items() if member.reruns)
+        self.lineup = Lineup(frozenset(self.tools), frozenset(reruns))
         self.pace = Pace()
         self.bindings = {
             path: ModelBinding(m.setup, definition.tariff(m.setup.model), batch.options, self.pace)

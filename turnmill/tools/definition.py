@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
 from turnmill.codec import Json
+from turnmill.digests import canonical
 from turnmill.errors import DefinitionError
 from turnmill.tools import django_support, frameworks
 from turnmill.tools.options import (
@@ -22,6 +23,7 @@ from turnmill.tools.options import (
     approval_rule,
     check_name,
     check_options,
+    once_names,
 )
 from turnmill.tools.results import ToolError, ToolResult, attempt, finish, raised
 from turnmill.tools.sources import Source, of_callable
@@ -84,6 +86,7 @@ class Tool(Generic[P, R]):
         self.schema, self._context = source.arguments.schema, source.arguments.context
         self.read_only = options.get("read_only", False)
         self.idempotent = options.get("idempotent", False)
+        self.once_per = once_names(self.name, options, source.arguments)
         self.internal = internal
         repeatable = self.read_only or self.idempotent
         self.retries = options.get("retries", DEFAULT_RETRIES if repeatable else 0)
@@ -155,6 +158,14 @@ class Tool(Generic[P, R]):
             return resent(bound.sent, seen, rewritten, spellings) if fits else rewritten
 
         return copy.deepcopy(seen), resend
+
+    def once_values(self, arguments: Json | str) -> str | None:
+        """What a call gives the arguments in `once_per`, or None if it cannot run anyway."""
+        try:
+            bound = self._source.arguments.assumed | self.bind(arguments)
+        except ToolError:
+            return None
+        return canonical([*as_data({name: bound.get(name) for name in self.once_per}).values()])
 
     def needs_approval(self, bound: Json) -> bool:
         """Raises whatever the user's rule raises."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from turnmill.codec import Json
@@ -14,13 +14,14 @@ Approval = bool | Callable[..., object]
 
 DEFAULT_RETRIES = 2
 
-_OPTIONAL = ("fleet_concurrency", "per_minute", "queue", "approval", "output_limit")
+_OPTIONAL = ("fleet_concurrency", "per_minute", "queue", "approval", "output_limit", "once_per")
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class ToolOptions(TypedDict, total=False):
     read_only: bool
     idempotent: bool
+    once_per: str | Sequence[str] | None
     retries: int
     timeout: float
     output_limit: int | None
@@ -61,6 +62,10 @@ def check_options(name: str, options: ToolOptions) -> None:
 
 
 def _wanted(key: str, value: Any) -> str | None:
+    if key == "once_per":
+        names = [value] if isinstance(value, str) else value
+        listed = isinstance(names, list | tuple) and names and all(type(n) is str for n in names)
+        return None if listed else "the name of one of its arguments, or a list of them"
     if key == "retries":
         return None if type(value) is int and value >= 0 else "a whole number, 0 or more"
     if key in ("concurrency", "fleet_concurrency", "output_limit"):
@@ -71,6 +76,20 @@ def _wanted(key: str, value: Any) -> str | None:
         plain = callable(value) and not inspect.iscoroutinefunction(value)
         return None if plain else "True, or a plain function of the tool's arguments"
     return None if isinstance(value, bool) else "True or False"
+
+
+def once_names(name: str, options: ToolOptions, arguments: Arguments) -> tuple[str, ...]:
+    given = options.get("once_per") or ()
+    names = (given,) if isinstance(given, str) else tuple(sorted(given))
+    if names and options.get("read_only"):
+        raise DefinitionError(f"Tool {name} is read-only, so once_per has no effect to limit.")
+    known = [*dict.fromkeys([*arguments.spellings, *arguments.assumed])]
+    if unknown := [each for each in names if each not in known]:
+        raise DefinitionError(
+            f"Tool {name} has once_per={unknown[0]!r}, which is not one of its arguments. "
+            f"Choose from: {', '.join(known) or '(none)'}."
+        )
+    return names
 
 
 def approval_rule(name: str, approval: Approval, arguments: Arguments) -> Callable[[Json], bool]:

@@ -87,12 +87,14 @@ class EmbeddedWorker:
         batch: int,
         concurrency: int,
         is_settled: Callable[[Transaction], bool],
+        admits: bool = True,
     ) -> None:
         check_tools(agents)
         with _starting:
             self._intake, self._mailbox, self._consumer_ended = _host(os.getpid())
         self._database, self._agents, self._is_settled = database, agents, is_settled
         self._offer = offer_of(agents, concurrency, None, batch)
+        self._offer.admits = admits
         self._stopping = asyncio.Event()
         self.ended: Future[None] = asyncio.run_coroutine_threadsafe(self._work(), self._intake.loop)
         atexit.register(self.stop)

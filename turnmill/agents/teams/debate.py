@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from turnmill.agents.agent import positive
-from turnmill.agents.member import AnyAgent, OutputT
+from turnmill.agents.member import AnyAgent, Key, OutputT
 from turnmill.agents.moves import Finish, Program, Run
 from turnmill.agents.prompts import PromptSource, as_text
 from turnmill.agents.teams.team import MAX_WIDTH, Member, Team, enrol, hand, require_reading
@@ -26,6 +26,8 @@ class Debate(Team[OutputT]):
         on_no_agreement: Whether the row fails when the rounds run out, or the last draft stands.
     """
 
+    reruns = True
+
     def __init__(
         self,
         name: str,
@@ -36,8 +38,9 @@ class Debate(Team[OutputT]):
         on_no_agreement: Literal["fail", "accept"] = "fail",
         prompt: PromptSource | None = None,
         description: str = "",
+        key: Key = None,
     ) -> None:
-        super().__init__(name, prompt, description)
+        super().__init__(name, prompt, description, key)
         self.drafter, self.critic = enrol(self, [drafter, critic], "drafter and critic")
         self.rounds, self.on_no_agreement = positive(name, "rounds", rounds), on_no_agreement
         if rounds > MAX_WIDTH or on_no_agreement not in ("fail", "accept"):

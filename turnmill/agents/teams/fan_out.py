@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field, create_model
 
+from turnmill.agents.member import Key
 from turnmill.agents.moves import Call, Done, Failed, Finish, Moves, Program, Run
 from turnmill.agents.prompts import PromptSource, as_text
 from turnmill.agents.teams.team import (
@@ -54,8 +55,9 @@ class FanOut(Team[Any]):
         on_failure: OnFailure = "fail",
         prompt: PromptSource | None = None,
         description: str = "",
+        key: Key = None,
     ) -> None:
-        super().__init__(name, prompt, description)
+        super().__init__(name, prompt, description, key)
         if on_failure not in get_args(OnFailure):
             raise DefinitionError(f"on_failure of {name} must be one of {get_args(OnFailure)}.")
         self.branches, self.on_failure = enrol(self, branches, "branches"), on_failure

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from turnmill.agents.member import Key
 from turnmill.agents.moves import Finish, Program, Run
 from turnmill.agents.prompts import PromptSource
 from turnmill.agents.teams.team import Member, Team, enrol
@@ -18,8 +19,9 @@ class Pipeline(Team[Any]):
         stages: Sequence[Member],
         prompt: PromptSource | None = None,
         description: str = "",
+        key: Key = None,
     ) -> None:
-        super().__init__(name, prompt, description)
+        super().__init__(name, prompt, description, key)
         self.stages = enrol(self, stages, "stages")
         self.first = self.stages[:1]
         self.output = self.members[self.stages[-1]].output

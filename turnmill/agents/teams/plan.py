@@ -9,6 +9,7 @@ from turnmill import codec
 from turnmill.agents import tool_calls
 from turnmill.agents.checks import Guardrail
 from turnmill.agents.guards import Guards, Subject
+from turnmill.agents.member import Key
 from turnmill.agents.moves import Call, Failed, Finish, Moves, Program, Run
 from turnmill.agents.output import InvalidAnswer, Output
 from turnmill.agents.prompts import BadRow, PromptSource
@@ -50,8 +51,9 @@ class ToolPlan(Team[Any]):
         guardrails: Iterable[Guardrail] = (),
         prompt: PromptSource | None = None,
         description: str = "",
+        key: Key = None,
     ) -> None:
-        super().__init__(name, prompt, description)
+        super().__init__(name, prompt, description, key)
         self.steps = _checked(name, {"the call": steps} if isinstance(steps, Step) else steps)
         self._arguments = {key: Template(s.arguments, key) for key, s in self.steps.items()}
         self._result = Template(f"{{{[*self.steps][-1]}}}" if result is None else result, name)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnmill import codec
-from turnmill.agents.member import SUMMARISER, AnyAgent, OutputT
+from turnmill.agents.member import SUMMARISER, AnyAgent, Key, OutputT
 from turnmill.agents.moves import Delegate, Done, Failed, Moves, Opening, Run
 from turnmill.agents.output import Output
 from turnmill.agents.prompts import BadRow, Prompt, PromptSource, as_text
@@ -25,8 +25,8 @@ class Team(AnyAgent[OutputT]):
     # The members that are handed the team's own prompt.
     first: Sequence[str] = ()
 
-    def __init__(self, name: str, prompt: PromptSource | None, description: str) -> None:
-        super().__init__(name, description)
+    def __init__(self, name: str, prompt: PromptSource | None, description: str, key: Key) -> None:
+        super().__init__(name, description, key)
         self.passes_on = prompt is None
         self.prompt = Prompt("{prompt}" if prompt is None else prompt, name)
         self.output = Output(None, name)

@@ -10,6 +10,7 @@ from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.ledger import claims, ids, workspaces
 from turnmill.ledger.batches import Pause
+from turnmill.ledger.repeats import Intent
 from turnmill.ledger.session import Session
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.work import Commit, Failure, StoredStep, Take, Wait, Work
@@ -17,6 +18,7 @@ from turnmill.orchestrator import retries
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.approval import approval_hold
+from turnmill.orchestrator.steps.effects import instead_of_running, intent_of
 from turnmill.orchestrator.steps.reconcile import KEEPS_CRASHING
 from turnmill.orchestrator.steps.tool_gate import has_fleet_limits
 from turnmill.tools import Tool, ToolContext, ToolError, ToolResult, Workspace
@@ -32,36 +34,45 @@ async def call_tool(
     runtime: Runtime, served: ServedBatch, id: str, name: str, crashes: int
 ) -> bool:
     tool = served.tools[name]
-    seen = None
-    if tool.approval or has_fleet_limits(tool) or served.batch.options.rehearsal:
+    seen, intent = None, intent_of(served, tool)
+    if tool.approval or tool.once_per or has_fleet_limits(tool) or served.batch.options.rehearsal:
         # Decided before the claim, because a claim records that the call has started.
         if not (look := await runtime.session.take(Take(id))):
             return False
-        seen = look.step
-        if hold := await _hold(runtime, served, tool, seen):
-            return await runtime.commit(served, Commit(seen, hold))
+        seen, intent = look.step, intent_of(served, tool, look.step)
+        if held := await _hold(runtime, served, tool, seen, intent):
+            return await runtime.commit(served, held)
 
     gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(crashes)
     with ExitStack() as until_committed:
         await gate.enter(id)
         try:
             take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
-            take.repeatable = tool.read_only or tool.idempotent
+            take.repeatable, take.intent = tool.read_only or tool.idempotent, intent
             if not (work := await gate.claim(take, seen, slot)):
                 return False
             until_committed.callback(slot.give)
             if not await _still_ours(runtime, work):
                 return False
-            commit = await _run(runtime, served, tool, work)
+            commit = instead_of_running(work) or await _run(runtime, served, tool, work)
         finally:
             gate.leave()
         return await runtime.commit(served, commit)
 
 
-async def _hold(runtime: Runtime, served: ServedBatch, tool: Tool, step: StoredStep) -> Wait | None:
+async def _hold(
+    runtime: Runtime, served: ServedBatch, tool: Tool, step: StoredStep, intent: Intent | None
+) -> Commit | None:
     if served.batch.options.rehearsal and not tool.read_only:
-        return Wait("rehearsal", note=REHEARSAL)
-    return await approval_hold(runtime, tool, step)
+        return Commit(step, Wait("rehearsal", note=REHEARSAL))
+    if not (hold := await approval_hold(runtime, tool, step)):
+        return None
+    # Nobody is asked about a call that has gone through, and a repeat is shown as one.
+    look = intent and await runtime.session.take(Take(step.id, intent=intent))
+    if look and look.ruling:
+        hold.once = look.ruling.once
+        return instead_of_running(look) or Commit(step, hold)
+    return Commit(step, hold)
 
 
 async def _still_ours(runtime: Runtime, work: Work) -> bool:
@@ -99,7 +110,7 @@ async def _run(runtime: Runtime, served: ServedBatch, tool: Tool, work: Work) ->
         return Commit(step, wait, failure=Failure(result.text))
 
     # A ToolError speaks for its own try, and not for an earlier one that nobody has looked into.
-    tried_before = tool.idempotent and step.attempt > 1
+    tried_before = tool.idempotent and (work.ruling.tried if work.ruling else step.attempt > 1)
     effect = not tool.read_only and (result.outcome != "error" or tried_before)
     record = step.record(codec.dumps(result), result.outcome, effect=effect)
     record.started_at, record.seconds = started_at, time.time() - started_at
@@ -112,9 +123,12 @@ def _context(runtime: Runtime, served: ServedBatch, work: Work, call: Call) -> T
     if work.row is None:
         return ToolContext({}, "", "")
     id = work.step.id
-    # A retry can put another call at the same place, and that call must have another key.
-    identity = codec.dumps([served.batch.token, id, call.tool, call.arguments])
-    key = str(uuid.UUID(bytes=hashlib.sha256(identity).digest()[:16], version=4))
+    if work.ruling:
+        key = work.ruling.key
+    else:
+        # A retry can put another call at the same place, and that call must have another key.
+        identity = codec.dumps([served.batch.token, id, call.tool, call.arguments])
+        key = str(uuid.UUID(bytes=hashlib.sha256(identity).digest()[:16], version=4))
     workspace = Workspace(_Files(runtime.session, ids.root_of(id)))
     return ToolContext(codec.loads(work.row), ids.run_of(id), key, workspace)
 

@@ -59,7 +59,7 @@ class ToolGate:
             if seen is None:
                 found = await session.take(take)
             else:
-                limits = bool(take.repeatable), tool.name, tool.fleet_concurrency, tool.per_minute
+                limits = take, tool.name, tool.fleet_concurrency, tool.per_minute
                 found = await session.write(claims.claim_through_gate, session.lease, seen, *limits)
             return found
         finally:

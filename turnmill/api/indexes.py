@@ -1,0 +1,105 @@
+"""Bringing the ledger's earlier batches under the identities that today's submission goes by."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+from turnmill import codec
+from turnmill.agents.moves import Call, Opening
+from turnmill.api.keying import Keying, Occurrences
+from turnmill.digests import salted
+from turnmill.ledger import batches, effects, keys
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.database import Database
+from turnmill.ledger.keys import Latest, StoredRow
+from turnmill.ledger.transaction import Transaction
+from turnmill.tools import Tool
+
+_OWN_AT_ONCE = 50_000
+_AT_ONCE = 2000
+
+
+def index_rows(database: Database, keying: Keying, version: str) -> None:
+    """Hold the agent's lock. Whatever is cut short is done again by the next submission."""
+    origin = None if keying.key else keying.origin
+    for batch, native in database.read(keys.unindexed, keying.scheme, keying.agent, origin):
+        if not batch.options.rehearsal:
+            (_index_own if native else _adopt)(database, keying, batch)
+            database.write(keys.mark, keying.scheme, batch.id, batch.total, native=native)
+        elif database.read(batches.definition, batch.id).version == version:
+            # Of a pilot, only the rows that it has paid for count.
+            _adopt(database, keying, batch)
+            database.write(keys.mark, keying.scheme, batch.id, 0, native=native)
+
+
+def index_once(database: Database, salt: str, tools: Iterable[Tool]) -> None:
+    """Let `once_per` cover the calls that were made before a tool declared it."""
+    for tool in tools:
+        scheme = once_scheme(salt, tool)
+        done = database.read(keys.marks, scheme)
+        for batch in database.read(batches.listed):
+            if batch.id not in done and not batch.options.trial:
+                _index_calls(database, salt, tool, batch.id)
+                if batch.state in ("ended", "cancelled"):
+                    database.write(keys.mark, scheme, batch.id, batch.total, native=False)
+
+
+def once_scheme(salt: str, tool: Tool) -> str:
+    return keys.ONCE + salted(salt, tool.name, *tool.once_per)
+
+
+def _index_own(database: Database, keying: Keying, batch: StoredBatch) -> None:
+    for first in range(1, batch.total + 1, _OWN_AT_ONCE):
+        entries = database.read(keys.own_entries, batch.id, first, first + _OWN_AT_ONCE - 1)
+        database.write(keys.enter, entries)
+
+
+def _adopt(database: Database, keying: Keying, batch: StoredBatch) -> None:
+    """Recognise rows that were stored with no identity, or another, by their stored input."""
+    pilot = batch.options.rehearsal
+    # Without a key, a row's identity depends on the rows before it.
+    numbers = database.read(keys.started, batch.id) if pilot and keying.key else None
+    with closing(Occurrences()) as seen:
+        for page in _pages(database, batch.id, numbers or range(1, batch.total + 1)):
+            found = [(_identify(keying, row, seen), row) for row in page]
+            named = [(name, row) for name, row in found if name and (row.state or not pilot)]
+            database.write(_enter, named)
+
+
+def _pages(database: Database, batch: int, numbers: Sequence[int]) -> Iterator[list[StoredRow]]:
+    for start in range(0, len(numbers), _AT_ONCE):
+        yield database.read(keys.stored, batch, numbers[start : start + _AT_ONCE])
+
+
+def _identify(keying: Keying, stored: StoredRow, seen: Occurrences) -> str | None:
+    row = codec.loads(stored.input)
+    if keying.key:
+        return keying.by_key(row)
+    opening = codec.decode(stored.opening, Opening) if stored.opening else Opening("")
+    return keying.by_content(row, keying.sight.reopened(row, opening), seen)
+
+
+def _enter(tx: Transaction, named: Sequence[tuple[str, StoredRow]]) -> None:
+    twins = keys.twins(tx, [name for name, _ in named])
+    chosen = {name: (_has_result(twin.state), twin.key) for name, twin in twins.items()}
+    entries = {}
+    for name, row in named:
+        # The newest stands, but not one that never got as far as a result in place of one that did.
+        if (rank := (_has_result(row.state), row.home)) > chosen.get(name, (False, 0)):
+            chosen[name], entries[name] = rank, Latest(name, row.home)
+    keys.enter(tx, list(entries.values()))
+    keys.adopt(tx, [(name, keys.subject(row.home, row.identity)) for name, row in named])
+
+
+def _has_result(state: str | None) -> bool:
+    return state not in (None, "cancelled")
+
+
+def _index_calls(database: Database, salt: str, tool: Tool, batch: int) -> None:
+    after = None
+    while page := database.read(effects.calls_to, tool.name, batch, after):
+        for found in page:
+            values = found.call and tool.once_values(codec.decode(found.call, Call).arguments)
+            if values:
+                found.effect.once = effects.once_digest(salt, tool.name, values)
+        database.write(effects.save_once, [found.effect for found in page])
+        after = page[-1].effect

@@ -1,0 +1,27 @@
+"""Digests that stand for a value in the ledger, and say nothing of it outside that ledger."""
+
+import hashlib
+import json
+from typing import Any
+
+DIGEST_LENGTH = 32
+
+
+def salted(salt: str, *parts: str | bytes) -> str:
+    data = (p if isinstance(p, bytes) else p.encode(errors="surrogatepass") for p in parts)
+    # Only the last part may hold a NUL, so no two lists of parts join to the same bytes.
+    joined = b"\0".join(data)
+    return hashlib.blake2b(joined, digest_size=DIGEST_LENGTH // 2, key=salt.encode()).hexdigest()
+
+
+def canonical(value: Any) -> str:
+    """JSON that is the same however a mapping is ordered or a whole number is written."""
+    return json.dumps(_plain(value), sort_keys=True, separators=(",", ":"), default=str)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,46 @@
+"""The arithmetic of `ids`, for the database to do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Table,
+    Text,
+    bindparam,
+    cast,
+    literal_column,
+)
+
+from turnmill.ledger import ids
+from turnmill.ledger.transaction import within
+
+_ROWS_A_BATCH = literal_column(str(ids.row_key(1, 0)), BigInteger)
+
+
+def batch_in(row_key: ColumnElement[Any]) -> ColumnElement[Any]:
+    return row_key // _ROWS_A_BATCH
+
+
+def root_in(row_key: ColumnElement[Any]) -> ColumnElement[Any]:
+    """The id of a row's run."""
+    return cast(batch_in(row_key), Text) + "-" + cast(row_key % _ROWS_A_BATCH, Text)
+
+
+def own_and_below(column: Column[Any]) -> list[ColumnElement[bool]]:
+    """Two conditions that between them select a run's subtree, each of them by an index."""
+    return [column == bindparam("root"), within(column, (bindparam("low"), bindparam("high")))]
+
+
+def subtrees(roots: Iterable[str]) -> list[dict[str, Any]]:
+    """The parameters of `own_and_below`, for a statement that is run once for each root."""
+    names = "root", "low", "high"
+    return [dict(zip(names, (root, *ids.subtree_range(root)), strict=True)) for root in roots]
+
+
+def step_at(table: Table) -> ColumnElement[Any]:
+    """The id of the step at a row's `run_id`, `turn` and `position`."""
+    c = table.c
+    return c.run_id + ":" + cast(c.turn, Text) + "." + cast(c.position, Text)

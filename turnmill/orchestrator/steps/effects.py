@@ -1,0 +1,36 @@
+"""Asking the record of effects about a tool call, and what to commit if the call may not run."""
+
+from turnmill.ledger.repeats import Intent
+from turnmill.ledger.work import Commit, StoredStep, Wait, Work
+from turnmill.orchestrator.served import ServedBatch
+from turnmill.tools import Tool
+
+REPEAT = (
+    "An earlier call to this tool has had its effect, or may have, and this one could repeat it. "
+    "Compare the two, then run this one, supply its result or reject it."
+)
+_ANSWERED = "It had gone through before, so it was not run again. This is its recorded result."
+_WAITING = "The same call is under way elsewhere, and this one waits for its result."
+_ASK_AGAIN_AFTER = 0.2
+
+
+def intent_of(served: ServedBatch, tool: Tool, seen: StoredStep | None = None) -> Intent | None:
+    """None for a call that stays off the record. `once_per` needs the step as it was `seen`."""
+    options = served.batch.options
+    if tool.read_only or tool.internal or options.trial:
+        return None
+    once = tool.once_values(seen.call.arguments) if seen and tool.once_per else None
+    return Intent(served.lineup, once, options.lifted_at)
+
+
+def instead_of_running(work: Work) -> Commit | None:
+    step, ruling = work.step, work.ruling
+    if ruling is None or ruling.earlier is None:
+        return None
+    if ruling.action == "answered":
+        record = step.record(ruling.result, "ok", effect=False)
+        return Commit(step, records=[record], remark=_ANSWERED)
+    if ruling.action == "wait":
+        return Commit(step, Wait("backoff", _ASK_AGAIN_AFTER, _WAITING))
+    hold = Wait("repeat", note=REPEAT, repeats=ruling.earlier.reference, once=ruling.once)
+    return Commit(step, hold)
