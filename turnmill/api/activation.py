@@ -3,7 +3,7 @@
 import zlib
 from typing import Any
 
-from turnmill import codec
+from turnmill import codec, telemetry
 from turnmill.api.options import CEILINGS, SubmitOptions
 from turnmill.errors import InputError
 from turnmill.ledger import allowances, batches, control, handover, holds, keys, streaks
@@ -50,6 +50,7 @@ def activate(
         holds.end_rehearsal(tx, id)
     how.rehearsal, how.revision = rehearsal, zlib.crc32(codec.dumps(batches.definition(tx, id)))
     # What a later command leaves out stays as it was.
+    how.traceparent = telemetry.current_traceparent() or how.traceparent
     how.economy |= options.get("economy", False)
     if options.get("repeat_side_effects"):
         how.lifted_at = how.lifted_at or tx.now

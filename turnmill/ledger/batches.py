@@ -68,6 +68,8 @@ class BatchOptions(Struct, omit_defaults=True):
     # When the record of effects was lifted for it.
     lifted_at: float | None = None
     economy: bool = False
+    # The span that last submitted it, which its rows' traces link to.
+    traceparent: str | None = None
     ceilings: Ceilings | None = None
     # The file that the rows came from, which no export may replace.
     source: str | None = None

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 from sqlalchemy import delete, select
 
-from turnmill import codec
+from turnmill import codec, telemetry
 from turnmill.ledger import followers, ids
-from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies
+from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies, traces
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -95,6 +95,12 @@ class _Lapse(Struct):
     step_id: str
     cause: Lapse
     at: float
+
+
+class _Untraced(Struct):
+    run_id: str
+    ended_at: float | None
+    error_kind: str | None
 
 
 def _new_hold_id() -> str:
@@ -295,6 +301,10 @@ class Change:
                 lapse.cause = "cancelled"
         tx.write("insert", lapses, self._lapses)
         followers.settle(tx, self.tally, self._ended)
+        if self._ended and telemetry.is_on():
+            never_ran = {new.id for new in self._new_runs}
+            ran = (run for run in self._ended if run.id not in never_ran)
+            tx.write("insert", traces, [_Untraced(r.id, r.ended_at, r.error_kind) for r in ran])
         tx.write("add", tallies, [self._tallies[key] for key in sorted(self._tallies)])
         ready = (step for step in self._new_steps if step.state == "ready")
         return [

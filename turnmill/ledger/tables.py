@@ -416,6 +416,18 @@ class EvaluationRow(LedgerModel, table=True):
     report: bytes
 
 
+class TraceRow(LedgerModel, table=True):
+    """The end of a row whose trace has not yet been sent."""
+
+    __tablename__ = "turnmill_traces"
+    __table_args__ = ({"sqlite_autoincrement": True},)
+    id: int = Field(primary_key=True, sa_type=Key)
+    run_id: str = Field(sa_type=Id)
+    ended_at: float = moment()
+    error_kind: str | None
+    owner: str | None = Field(sa_type=Id)  # the lease of the worker that is sending it
+
+
 class ExportRow(LedgerModel, table=True):
     """A path that this ledger wrote results to, and may overwrite without asking."""
 
@@ -450,6 +462,7 @@ quotas = table_of(QuotaRow)
 waves = table_of(WaveRow)
 ratings = table_of(RatingRow)
 evaluations = table_of(EvaluationRow)
+traces = table_of(TraceRow)
 exports = table_of(ExportRow)
 
 

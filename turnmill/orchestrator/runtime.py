@@ -1,5 +1,6 @@
 """The parts of a worker that steps use, and a step's two ends: its claim and its commit."""
 
+from turnmill import telemetry
 from turnmill.ledger import ids
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.session import Session
@@ -23,6 +24,11 @@ class Runtime:
         self.budgets = LocalBudgets(session)
         self.connections = Connections(session, tasks.concurrency)
         self.tool_gates = ToolGates(session, tasks)
+        self.tracing = None
+        if telemetry.is_on():
+            from turnmill.orchestrator.tracing.sender import Tracing
+
+            self.tracing = Tracing(session)
         self._alarm = alarm
         self._rows_ended = 0
 

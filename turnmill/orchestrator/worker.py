@@ -84,6 +84,8 @@ class Worker:
             if member.setup:
                 self._runtime.connections.open(member.setup.model)
         await self._membership.join()
+        if self._runtime.tracing:
+            self._runtime.tracing.start()
         self.housekeeping = asyncio.create_task(self._housekeeping.run())
 
     async def perform(self, kind: str, id: str, name: str = "", crashes: int = 0) -> str:
@@ -131,6 +133,8 @@ class Worker:
             self.tasks.cancel_all()
             if self.housekeeping:
                 self.housekeeping.cancel()
+            if self._runtime.tracing:
+                await self._runtime.tracing.stop()
             # If the ledger is away, the lease runs out by itself.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TIME_TO_LEAVE):

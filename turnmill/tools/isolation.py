@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from turnmill import telemetry
 from turnmill.codec import Json
 from turnmill.tools.django_support import set_up_django
 from turnmill.tools.lifeline import tied
@@ -40,7 +41,7 @@ async def call_apart(
         workspace, copy = context.workspace, Workspace()
         copy.changes.update(await workspace.read_all())
         arguments = {**arguments, context_name: dataclasses.replace(context, workspace=copy)}
-    call = _pack(function, (invoke, function, arguments, copy))
+    call = _pack(function, (invoke, function, arguments, copy, telemetry.current_traceparent()))
     command = tied(sys.executable, "-c", _MAIN, *map(str, sys.path), seconds=timeout + 1)
     async with child(*command, cwd=folder) as process:
         reply, _ = await process.communicate(call)
@@ -77,15 +78,16 @@ def serve() -> None:
     changes: dict[str, bytes | None] = {}
     try:
         set_up_django()
-        invoke, function, arguments, workspace = pickle.load(sys.stdin.buffer)
+        invoke, function, arguments, workspace, traceparent = pickle.load(sys.stdin.buffer)
     except Exception as error:
         result = ToolResult(
             f"The tool's subprocess could not load it. {raised(error).text}", "error"
         )
     else:
         before = dict(workspace.changes)
-        begun = attempt(invoke, function, arguments)
-        result = begun if isinstance(begun, ToolResult) else run_alone(finish(begun))
+        with telemetry.continuing(traceparent):
+            begun = attempt(invoke, function, arguments)
+            result = begun if isinstance(begun, ToolResult) else run_alone(finish(begun))
         changes = {
             path: data for path, data in workspace.changes.items() if data != before.get(path)
         }

@@ -4,7 +4,7 @@ import hashlib
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from turnmill import codec
 from turnmill.agents.moves import Call
@@ -97,7 +97,8 @@ async def _run(runtime: Runtime, served: ServedBatch, tool: Tool, work: Work) ->
         return Commit(step, records=[step.record(words, "invalid", effect=False)])
 
     context, started_at = _context(runtime, served, work, call), time.time()
-    result = await tool.execute(bound, context)
+    with runtime.tracing.around(served.batch, step) if runtime.tracing else nullcontext():
+        result = await tool.execute(bound, context)
     again = result.transient and step.failures < tool.retries
     if result.outcome == "ok":
         served.tool_breakers[step.name].succeeded(started_at)

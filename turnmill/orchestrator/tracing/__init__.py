@@ -1,0 +1,1 @@
+"""Each row as an OpenTelemetry trace. Imported only when tracing is on."""

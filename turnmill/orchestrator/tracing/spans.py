@@ -1,0 +1,216 @@
+"""An ended row's records as spans, by OpenTelemetry's conventions for generative AI."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from msgspec import structs
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
+
+from turnmill import codec, telemetry
+from turnmill.agents.conversation import cut
+from turnmill.agents.definition import Definition
+from turnmill.agents.moves import Opening
+from turnmill.agents.prompts import as_text
+from turnmill.codec import Json
+from turnmill.ledger import ids
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.holds import Decision
+from turnmill.ledger.reports import Attempt
+from turnmill.ledger.traces import Owed, Stories, TracedRun
+from turnmill.ledger.work import Record
+from turnmill.money import usd
+from turnmill.orchestrator.tracing.identity import RowTrace
+from turnmill.providers import Model, wire_format
+
+MAX_CONTENT = 8000
+
+_SCOPE = InstrumentationScope("turnmill")
+_PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "azure": "azure.ai.openai"}
+
+
+@dataclass
+class RowSpans:
+    batch: StoredBatch
+    definition: Definition
+    trace: RowTrace
+    stories: Stories
+    resource: Resource
+    with_content: bool
+
+    def of(self, root: TracedRun, end: Owed) -> Iterator[ReadableSpan]:
+        """A retried row has a trace already, which gains one more `invoke_agent` under its root."""
+        retried_at = root.retried_at or 0
+        self._since, self._until = retried_at if retried_at <= end.ended_at else 0, math.inf
+        if root.ended_at != end.ended_at:
+            self._until = end.ended_at
+            root = structs.replace(root, ended_at=end.ended_at, error_kind=end.error_kind)
+        first = self.trace.span(root.id)
+        submitter = telemetry.span_of(self.batch.options.traceparent)
+        links = [Link(submitter)] if submitter else []
+        return self._run(root, first if self._since else None, links)
+
+    def _run(
+        self, run: TracedRun, parent: SpanContext | None, links: Sequence[Link] = ()
+    ) -> Iterator[ReadableSpan]:
+        own = self.trace.span(run.id, *filter(None, [self._since]))
+        start = asked_at = max(run.started_at, self._since)
+        end = run.ended_at or start
+        turns = set()
+        for turn, records in groupby(self.stories.records.get(run.id, ()), lambda each: each.turn):
+            spans = [span for record in records for span in self._step(record, own, asked_at)]
+            asked_at = max([asked_at, *((span.end_time or 0) / 1e9 for span in spans)])
+            turns.add(turn)
+            yield from spans
+        last = ids.step_id(run.id, run.turn, 0)
+        member = self.definition.members.get(run.member)
+        model = member.setup.model if member and member.setup else None
+        if model and run.error_kind and run.turn not in turns and self._events(last):
+            yield self._span(
+                f"chat {model.id}", self.trace.span(last, end), own, (asked_at, end),
+                _chat(model), run.error_kind, last, SpanKind.CLIENT,
+            )  # fmt: skip
+        name = run.member.rpartition("/")[2] or self.batch.agent
+        attributes = (_chat(model) if model else {}) | {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": name,
+            "gen_ai.agent.version": None if run.member else self.definition.version,
+            "gen_ai.conversation.id": run.id,
+            "gen_ai.usage.input_tokens": run.input_tokens,
+            "gen_ai.usage.output_tokens": run.output_tokens,
+            "turnmill.cost_usd": None if run.unpriced else usd(run.cost),
+            "turnmill.batch": self.batch.name,
+            "turnmill.row": ids.row_of(run.id),
+        }
+        if self.with_content:
+            attributes |= _exchange(run)
+        times = start, max(end, asked_at)
+        yield self._span(
+            f"invoke_agent {name}", own, parent, times, attributes, run.error_kind, links=links
+        )
+
+    def _step(self, record: Record, parent: SpanContext, asked_at: float) -> Iterator[ReadableSpan]:
+        id = ids.step_id(record.run_id, record.turn, record.position)
+        if record.kind == "child":
+            child = self.stories.runs.get(id)
+            if child and self._since <= (child.ended_at or 0) <= self._until:
+                yield from self._run(child, parent)
+            return
+        events = self._events(id)
+        ran_until = record.started_at + record.seconds
+        # A record with no times never ran: a person decided it, or its arguments did not fit.
+        earlier = self._since and not events and ran_until < self._since
+        if record.kind == "segment" or earlier or record.started_at > self._until:
+            return
+        # One span covers every try and every wait, so that what each try traced lies within it.
+        start = asked_at if events or not record.started_at else record.started_at
+        times = start, max([start, ran_until, *(each.at for each in events)])
+        if record.kind == "infer":
+            model, own = Model(record.name), self.trace.span(id, record.started_at)
+            attributes = _chat(model) | _reply(model, record)
+            name = f"chat {model.id}"
+            yield self._span(name, own, parent, times, attributes, None, id, SpanKind.CLIENT)
+            return
+        call = record.call
+        member = self.definition.members.get(self.stories.runs[record.run_id].member)
+        # A name that the model made up is the model's words.
+        name = call.tool if record.name or (member and call.tool in member.tools) else "unknown"
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": name,
+            "gen_ai.tool.type": "function",
+            "turnmill.effect": record.effect,
+        }
+        if self.with_content:
+            attributes["gen_ai.tool.call.arguments"] = _bounded(as_text(call.arguments))
+            attributes["gen_ai.tool.call.result"] = _bounded(record.tool_result.text)
+        error = None if record.outcome == "ok" else record.outcome
+        own = self.trace.tool_span(id, call)
+        yield self._span(f"execute_tool {name}", own, parent, times, attributes, error, id)
+
+    def _events(self, step: str) -> list[Attempt | Decision]:
+        events = self.stories.events.get(step, ())
+        return [each for each in events if self._since <= each.at <= self._until]
+
+    def _span(
+        self,
+        name: str,
+        own: SpanContext,
+        parent: SpanContext | None,
+        times: tuple[float, float],
+        attributes: Json,
+        error: str | None,
+        step: str = "",
+        kind: SpanKind = SpanKind.INTERNAL,
+        links: Sequence[Link] = (),
+    ) -> ReadableSpan:
+        attributes = attributes | {"error.type": error, "turnmill.step": step or None}
+        return ReadableSpan(
+            name,
+            own,
+            parent,
+            self.resource,
+            {key: value for key, value in attributes.items() if value is not None},
+            [_event(each) for each in self._events(step)],
+            links,
+            kind,
+            status=Status(StatusCode.ERROR if error else StatusCode.UNSET),
+            start_time=int(times[0] * 1e9),
+            end_time=int(times[1] * 1e9),
+            instrumentation_scope=_SCOPE,
+        )
+
+
+def _chat(model: Model) -> Json:
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _PROVIDERS.get(model.name.partition(":")[0], model.vendor),
+        "gen_ai.request.model": model.id,
+    }
+
+
+def _reply(model: Model, record: Record) -> Json:
+    reply = wire_format(model).parse(record.result)
+    attributes: dict[str, Any] = {
+        "gen_ai.response.finish_reasons": [reply.stop],
+        "turnmill.cost_usd": None if record.cost is None else usd(record.cost),
+    }
+    if usage := reply.usage:
+        attributes |= {
+            "gen_ai.usage.input_tokens": usage.all_input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        }
+    return attributes
+
+
+def _exchange(run: TracedRun) -> Json:
+    def messages(role: str, text: str, **more: str) -> str:
+        parts = [{"type": "text", "content": _bounded(text)}]
+        return as_text([{"role": role, "parts": parts, **more}])
+
+    said: Json = {}
+    if run.opening:
+        said["gen_ai.input.messages"] = messages("user", codec.decode(run.opening, Opening).text)
+    if run.output:
+        answer, reason = as_text(codec.loads(run.output)), "error" if run.error_kind else "stop"
+        said["gen_ai.output.messages"] = messages("assistant", answer, finish_reason=reason)
+    return said
+
+
+def _bounded(text: str) -> str:
+    return codec.printable(cut(text, MAX_CONTENT))
+
+
+def _event(made: Attempt | Decision) -> Event:
+    """With no notes, reasons or names, which may quote a row."""
+    at = int(made.at * 1e9)
+    if isinstance(made, Decision):
+        return Event(f"turnmill.hold.{made.verdict}", {"turnmill.hold": made.hold}, at)
+    return Event(f"turnmill.attempt.{made.kind}", {"turnmill.attempt": made.attempt}, at)

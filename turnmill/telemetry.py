@@ -1,0 +1,132 @@
+"""OpenTelemetry, as its standard variables set it up. Until they do, none of it is imported."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SpanExporter
+    from opentelemetry.trace import SpanContext
+
+log = logging.getLogger(__name__)
+
+_FLUSH_MILLISECONDS = 2000
+
+
+def _setting(*names: str) -> str:
+    values = (os.environ.get(f"OTEL_{name}", "").strip().lower() for name in names)
+    return next(filter(None, values), "")
+
+
+def is_on() -> bool:
+    if not _setting("TRACES_EXPORTER", "EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT"):
+        return False
+    module = _exporter_module()
+    return _setting("SDK_DISABLED") != "true" and module is not None and _is_installed(module)
+
+
+def records_content() -> bool:
+    wanted = _setting("INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
+    return wanted in ("true", "span_only", "span_and_event")
+
+
+def _exporter_module() -> str | None:
+    if "otlp" not in map(str.strip, (_setting("TRACES_EXPORTER") or "otlp").split(",")):
+        return None
+    protocol = _setting("EXPORTER_OTLP_TRACES_PROTOCOL", "EXPORTER_OTLP_PROTOCOL")
+    return f"opentelemetry.exporter.otlp.proto.{'grpc' if protocol == 'grpc' else 'http'}"
+
+
+@cache
+def _is_installed(module: str) -> bool:
+    """The variables may be meant for another program, so they must not stop the work."""
+    try:
+        if find_spec(module):
+            return True
+    except ModuleNotFoundError:
+        pass
+    package = "'turnmill[otel]'" if module.endswith("http") else module.replace(".", "-")
+    log.warning("The OTEL_ variables ask for traces, which need: pip install %s", package)
+    return False
+
+
+def new_exporter() -> "SpanExporter":
+    exporter: SpanExporter = import_module(
+        f"{_exporter_module()}.trace_exporter"
+    ).OTLPSpanExporter()
+    return exporter
+
+
+def provider() -> "TracerProvider":
+    """The application's own. If it has none, one is installed, for the spans that tools make."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    found = trace.get_tracer_provider()
+    if isinstance(found, TracerProvider):
+        return found
+    named = _setting("SERVICE_NAME") or "service.name" in _setting("RESOURCE_ATTRIBUTES")
+    made = TracerProvider(resource=Resource.create({} if named else {"service.name": "turnmill"}))
+    if isinstance(found, trace.ProxyTracerProvider):
+        made.add_span_processor(BatchSpanProcessor(new_exporter()))
+        trace.set_tracer_provider(made)
+    return made
+
+
+def flush() -> None:
+    """Send the spans that tools have made. A worker's process leaves with no exit handlers."""
+    provider().force_flush(_FLUSH_MILLISECONDS)
+
+
+def current_traceparent() -> str | None:
+    """The caller's span in W3C's form, or else the one that started this process."""
+    carrier: dict[str, str] = {}
+    if "opentelemetry.trace" in sys.modules:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent") or os.environ.get("TRACEPARENT", "")[:55] or None
+
+
+def span_of(traceparent: str | None) -> "SpanContext | None":
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    context = TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""})
+    span = trace.get_current_span(context).get_span_context()
+    return span if span.is_valid else None
+
+
+@contextmanager
+def inside(span: "SpanContext") -> Iterator[None]:
+    """Make what is traced meanwhile, also on the threads and tasks that it starts, its children."""
+    from opentelemetry import context, trace
+
+    token = context.attach(trace.set_span_in_context(trace.NonRecordingSpan(span)))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+@contextmanager
+def continuing(traceparent: str | None) -> Iterator[None]:
+    """The same for the whole life of another process."""
+    if not traceparent or not is_on() or not (span := span_of(traceparent)):
+        yield
+        return
+    provider()
+    try:
+        with inside(span):
+            yield
+    finally:
+        flush()
