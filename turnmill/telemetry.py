@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -130,3 +130,11 @@ def continuing(traceparent: str | None) -> Iterator[None]:
             yield
     finally:
         flush()
+
+
+@contextmanager
+def called_from(traceparent: str | None) -> Iterator[None]:
+    """Stand in for a remote caller's span, so that what is submitted meanwhile links to it."""
+    span = span_of(traceparent) if traceparent else None
+    with inside(span) if span else nullcontext():
+        yield
