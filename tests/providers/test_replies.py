@@ -274,3 +274,11 @@ def test_the_tighter_of_the_projects_and_the_organisations_token_limits_counts()
     project = limits("project-tokens", 60_000, 57_000, "3s")
     assert rate_limits(limits("tokens", 900_000, 800_000, "7s") | project)["tokens"].limit == 60_000
     assert rate_limits(limits("tokens", 900_000, 100, "60s") | project)["tokens"].limit == 900_000
+
+
+def test_a_billed_reply_that_cannot_be_used_is_booked_at_its_cost(stage):
+    sim = stage.simulate(lambda talk: "Oslo" if talk.attempt else Turn("Os", stop_reason="later"))
+    batch = run(Agent("a"), ["Capital?"], budget=1)
+    status = batch.status()
+    assert ([row.output for row in batch.results()], sim.stats.calls) == (["Oslo"], 2)
+    assert (status.cost_usd, status.possibly_lost_usd) == (pytest.approx(sim.stats.bill), 0)
