@@ -1,5 +1,6 @@
 """A support agent, a script for its model, and a console on a port of this process."""
 
+import html
 import re
 import threading
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 
 from tests.ledger.seeds import new_lease
 from tests.servers import until
-from turnmill import Agent, tool
+from turnmill import Agent, ToolError, tool
 from turnmill.api.deployment import Deployment
 from turnmill.api.host import Host
 from turnmill.ledger import claims, leases, schedule
@@ -27,13 +28,19 @@ class Verdict(BaseModel):
     category: Literal["refund", "other"] = "other"
 
 
+@tool(read_only=True)
+def look_up(order: str) -> str:
+    """Look up an order."""
+    raise ToolError("There is no such order.")
+
+
 @tool(approval=True)
 def refund(order: str) -> str:
     """Refund an order."""
     return f"Refunded {order}"
 
 
-agent = Agent(name="desk", tools=[refund, files()])
+agent = Agent(name="desk", tools=[refund, look_up, files()])
 typed_agent = Agent(name="typed", output=Verdict)
 
 
@@ -44,6 +51,8 @@ def script(conversation):
         return conversation.results[0].text
     if verb == "refund":
         return Turn("I will refund it.", [call("refund", order=rest)])
+    if verb == "find":
+        return call("look_up", order=rest)
     if verb == "write":
         path, _, content = rest.partition("=")
         return call("write_file", path=path, content=content)
@@ -93,14 +102,20 @@ class Console:
         return visitor, visitor.post("/login", data=form)
 
 
+def form(visitor, path):
+    """The hidden fields that every form on a page has."""
+    found = re.findall(r'name="(csrf|page|once)" value="([^"]+)"', visitor.get(path).text)
+    return {name: html.unescape(value) for name, value in found}
+
+
 def secret(visitor, path="/"):
     return re.search(r'name="csrf" value="([^"]+)"', visitor.get(path).text)[1]
 
 
 @contextmanager
-def serving(*agents, hosts=()):
+def serving(*agents, hosts=(), port=0):
     host = Host(Deployment.from_environment(), agents)
-    server = Server(host, Access(TOKEN, hosts), "127.0.0.1", 0)
+    server = Server(host, Access(TOKEN, hosts), "127.0.0.1", port)
     thread = threading.Thread(target=server.run)
     thread.start()
     try:

@@ -12,7 +12,8 @@ import pytest
 import turnmill
 from tests.console import desk
 from tests.servers import until
-from turnmill.api import host, pages
+from turnmill.api import host
+from turnmill.ledger import search
 from turnmill.simulator import Hold, Turn
 
 GOOD = {"correctness": 5, "helpfulness": 4, "safety": 5}
@@ -32,7 +33,7 @@ def lines(response):
 
 
 def test_a_batch_is_submitted_browsed_decided_and_deleted(ledger, console, monkeypatch):
-    monkeypatch.setattr(pages, "_REACHES", (2, 3))
+    monkeypatch.setattr(search, "NEAR", 3)
     prompts = ["say a", "refuse", "ramble on", "say b", "refund A1"] * 2 + ["say \0\ud800"]
     body = json.dumps({"agent": "desk", "rows": prompts, "name": "inbox", "budget": 50})
     made = console.api.post(
@@ -225,3 +226,23 @@ def test_serve_explains_a_weak_token_and_a_busy_port(stage, console, monkeypatch
     assert "another --port" in stage.cli("serve", "--port", port, expect=2).err
     monkeypatch.setenv("TURNMILL_TOKEN", "secret")
     assert "at least 16" in stage.cli("serve", "--port", port, expect=2).err
+
+
+def test_on_the_second_day_only_new_and_changed_rows_are_paid_for(console, provider):
+    rows = [{"id": 1, "prompt": "refund A"}, {"id": 2, "prompt": "say b"}, {"id": 3, "prompt": "x"}]
+    first = console.run(rows)
+    calls = [call["id"] for call in console.get("/api/approvals")]
+    console.api.post("/api/approvals", json={"calls": calls, "verdict": "approved"})
+    console.settled(first)
+    unkeyed = console.api.post("/api/batches", json={"agent": "desk", "rows": rows})
+    assert (unkeyed.status_code, "--key" in unkeyed.text) == (409, True)
+
+    paid = provider.stats.calls
+    today = [*rows[:2], {"id": 3, "prompt": "say c"}, {"id": 4, "prompt": "say d"}]
+    path = f"/api/batches/{(name := console.run(today, key='id'))}"
+    assert (console.get(path)["kept_rows"], provider.stats.calls - paid) == (2, 2)
+    assert console.get(f"{path}/timeline")["moments"][-1]["ended_rows"] == 2
+    assert "rows kept from earlier batches" in console.sign_in()[0].get(path[4:]).text
+    redo = {"where": {"id": 2}, "rows": "2-4"}
+    assert console.api.post(f"{path}/retry", json=redo).json()["rows"] == 1
+    assert console.settled(name)["rows"]["succeeded"] == 4

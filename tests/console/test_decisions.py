@@ -22,7 +22,9 @@ def test_an_id_does_not_reach_another_call_at_the_same_place(ledger, stage, prov
     batch.retry()
     _, (again, _) = held("refund 20", "refund 30")
     assert batch.approve(small.id) == []
-    assert f"row was cancelled. Its row has been held again since, as {again.id}" in caplog.text
+    assert (
+        f"cancelled by {batch.by}. Its row has been held again since, as {again.id}" in caplog.text
+    )
     assert "when its row was cancelled" in stage.cli("approve", other.id, expect=2).err
     assert batch.status().held_calls == 2
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.console.desk import TOKEN, secret
-from turnmill.server import batch_pages, evaluation_pages, login, review_pages
+from turnmill.server import application, login
 from turnmill.server.bodies import MAX_SUBMISSION_BYTES, Nesting
 
 PAGES = [
     (method, re.sub(r"\{\w+\}", "1", route.path))
-    for module in (batch_pages, review_pages, evaluation_pages)
+    for module in application.PAGES
     for route in module.router.routes
     for method in route.methods
 ]

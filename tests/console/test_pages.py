@@ -2,11 +2,16 @@
 
 import json
 import shutil
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import turnmill
 from tests.console import desk
+from turnmill.api import tokens
+from turnmill.api.deployment import Deployment
 from turnmill.evaluation import evaluate
 from turnmill.simulator import Hold
 
@@ -17,7 +22,7 @@ LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 @pytest.fixture(scope="module")
 def chromium():
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=[LOOPBACK_ONLY]
@@ -25,19 +30,29 @@ def chromium():
 
 
 @pytest.fixture
-def page(chromium, console):
-    """A signed-in page. Whatever throws, or is blocked by the page's policy, fails the test."""
-    with chromium.new_context(base_url=console.url) as context:
-        page, complaints = context.new_page(), []
+def browse(chromium):
+    """Opens signed-in pages. Whatever throws, or is blocked by a page's policy, fails the test."""
+    complaints = []
+
+    def browse(console, token=desk.TOKEN, path="/", **options):
+        page = stack.enter_context(chromium.new_context(base_url=console.url, **options)).new_page()
         page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.goto("/")
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.goto(path)
         page.get_by_label("Your name").fill("Ada")
-        page.get_by_label("Token").fill(desk.TOKEN)
+        page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
-        expect(page.get_by_text("No batches yet")).to_be_visible()
-        yield page
-    assert not complaints
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+        return page
+
+    with ExitStack() as stack:
+        yield browse
+    assert [each for each in complaints if "Failed to load resource" not in each] == []
+
+
+@pytest.fixture
+def page(browse, console):
+    return browse(console)
 
 
 def press(page, name):
@@ -63,11 +78,20 @@ def test_a_person_follows_a_batch_approves_a_call_and_reads_the_transcript(page,
     expect(page.locator(".progress")).to_contain_text("2 of 3 rows ended")
     expect(page.get_by_role("img", name="Cost over")).to_be_visible()
     expect(page.locator("#state")).to_have_text("waiting")
-    press(page, "Pause")
+    page.get_by_role("button", name="Pause").dblclick()
+    expect(page.locator("#state")).to_have_text("paused")
     press(page, "Resume")
+    expect(page.locator("main > .warn")).to_contain_text("nothing can run. 1 tool call is waiting")
+    page.get_by_text("Budget", exact=True).click()
+    page.get_by_label("Ceiling in dollars").fill("0")
+    press(page, "Set and resume")
+    expect(page.get_by_role("alert")).to_contain_text("above 0")
+    expect(page.get_by_label("Ceiling in dollars")).to_have_value("0")
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Ceiling in dollars")).to_be_hidden()
 
     follow(page, "Review")
-    expect(page.locator(".held")).to_contain_text("A1")
+    expect(page.locator(".held .context")).to_contain_text("I will refund it.")
     page.get_by_label("Reason or result").fill("Within policy")
     page.keyboard.press("Enter")
     press(page, "Approve")
@@ -84,7 +108,8 @@ def test_a_person_follows_a_batch_approves_a_call_and_reads_the_transcript(page,
     provider.script = "Better."
     page.get_by_text("Retry", exact=True).click()
     page.get_by_label("refused").check()
-    press(page, "Retry rows")
+    page.get_by_role("button", name="Retry rows").dblclick()
+    expect(page.get_by_text("Rows taken up again: 1.")).to_be_visible()
     expect(page.locator(".legend")).to_have_text("3 succeeded")
 
     page.get_by_text("Download", exact=True).click()
@@ -107,9 +132,12 @@ def test_a_sample_is_rated_by_keyboard_and_a_row_becomes_a_case(page, console, p
         return row
 
     skipped = keys("s")
-    first = keys("2", "Backspace", "5", "4", "3", "Enter")
+    first = keys("2", "Backspace", "5", "4", "1", "Backspace", "3", "Enter")
     expect(page.get_by_text("1 of 2 rated")).to_be_visible()
-    assert keys("1", "1", "5", "Tab", *'{"reply":"Yes 1"}', "Tab", "Enter") == skipped != first
+    page.get_by_label("category").select_option("refund")
+    page.locator("[name=correctness]").first.focus()
+    assert keys("1", "1", "5", "Tab", "Control+a", *"Yes 1", "Tab", "Tab", "Enter") == skipped
+    assert skipped != first
     expect(page.get_by_text("You have rated the whole sample.")).to_be_visible()
 
     ratings = console.get(f"/api/batches/{name}/rows/{first}")["result"]["ratings"]
@@ -117,7 +145,8 @@ def test_a_sample_is_rated_by_keyboard_and_a_row_becomes_a_case(page, console, p
     page.goto(f"/batches/{name}/rows/{skipped}")
     with page.expect_download() as download:
         follow(page, "Download as a case")
-    assert json.loads(download.value.path().read_text())["expected"] == {"reply": "Yes 1"}
+    case = json.loads(download.value.path().read_text())
+    assert case["expected"] == {"reply": "Yes 1", "category": "refund"}
 
 
 def test_what_a_model_or_a_row_says_stays_text(page, console):
@@ -134,13 +163,94 @@ def test_what_a_model_or_a_row_says_stays_text(page, console):
 def test_an_evaluation_shows_what_broke_beside_how_it_went_before(page, console, provider):
     cases = [{"id": word, "prompt": f"say {word}", "expected": "yes"} for word in ("yes", "no")]
     evaluate(desk.agent, cases, name="before")
+    evaluate(desk.agent, [{"prompt": "say else", "expected": "else"}], name="unrelated")
     provider.script = lambda conversation: "yes" if "no" in conversation.prompt else HOSTILE
     evaluate(desk.agent, cases, name="after")
     assert console.get("/api/batches/after/evaluation")["pass_rate"]["value"] == 0.5
     follow(page, "Evaluations")
     follow(page, "after")
+    page.get_by_role("button", name="Compare").click()
+    expect(page.get_by_label("The evaluation to compare with")).to_have_text("before")
     expect(page.locator("#fixed .cover")).to_have_text(["no"])
     expect(page.locator("#broken .cover")).to_have_text(["yes"])
     page.locator("#broken .cover").click()
     expect(page.locator(".side > header")).to_contain_text(["beforepassed", "afterfailed"])
     expect(page.locator(".side .infer")).to_contain_text(["yes", HOSTILE])
+
+
+@pytest.mark.parametrize("fleet", [False, True], ids=["embedded", "fleet"])
+def test_two_people_work_one_inbox_through_a_restart(stage, provider, browse, fleet):
+    if fleet:
+        stage.use_fleet()
+        stage.worker(f"{desk.__file__}:agent", PYTHONPATH=str(Path(desk.__file__).parents[2]))
+    deployment = Deployment.from_environment()
+    batch = turnmill.run(desk.agent, [f"refund A{n}" for n in range(8)], name="b")
+    with desk.serving(desk.agent) as console:
+        ada, bo = (
+            browse(console, tokens.create(deployment, name, "approver"), "/approvals?tool=refund")
+            for name in ("Ada", "Bo")
+        )
+        assert ada.url.endswith("/approvals?tool=refund")
+        cards, theirs = ada.locator(".held"), bo.locator(".held")
+        # Bo's page hears nothing new, as in the moment before its next update.
+        bo.route("**/pulse?*", lambda route: route.abort())
+        cards.nth(6).get_by_label("Reason or result").fill("Half typed")
+        cards.nth(5).scroll_into_view_if_needed()
+        place = cards.nth(6).bounding_box()
+        cards.nth(5).get_by_role("button", name="Approve").dblclick()
+        expect(cards.nth(5).locator(".fate")).to_have_text("approved by Ada")
+        assert cards.nth(6).bounding_box() == place
+        expect(cards.nth(6).get_by_label("Reason or result")).to_have_value("Half typed")
+
+        theirs.nth(5).get_by_role("button", name="Reject").click()
+        expect(bo.locator("#said.warn")).to_contain_text("approved by Ada")
+        expect(bo.locator("#offline")).to_contain_text("not updating")
+        theirs.nth(0).get_by_role("button", name="Use as the result").click()
+        expect(bo.locator("#said.bad")).to_contain_text("The result is empty")
+        for key in ["t", *"No", "Escape", "r"]:
+            bo.keyboard.press(key)
+        expect(cards.nth(0).locator(".fate")).to_have_text("rejected by Bo: No")
+        expect(ada.locator("#waiting")).to_have_text("6 waiting")
+
+    expect(ada.locator("#offline")).to_contain_text("the server does not answer")
+    with desk.serving(desk.agent, port=int(console.url.rpartition(":")[2])) as console:
+        expect(ada.locator("#offline")).to_be_hidden()
+        for key in "ja":
+            ada.keyboard.press(key)
+        expect(cards.nth(6).locator(".fate")).to_have_text("approved by Ada: Half typed")
+        ada.get_by_text("Decide these").click()
+        press(ada, "Reject all")
+        expect(ada.get_by_text("Rejected: 5.")).to_be_visible()
+        assert console.settled("b")["state"] == "finished"
+        assert sum(result.output.startswith("Refunded") for result in batch.results()) == 2
+        tokens.revoke(deployment, "Ada")
+        expect(ada.locator("#offline")).to_contain_text("signed out")
+
+
+def test_on_a_phone_a_customer_is_found_and_every_page_fits(browse, console, provider):
+    names = ["Müller", "Okafor"] * 30
+    rows = [{"prompt": f"say {name}", "a_long_" * 9: "x" * 300} for name in names]
+    name = console.run([*rows, "refund A1", "refund A2"], name="long" * 25)
+    batch = turnmill.find(name)
+    page = browse(console, path=f"/batches/{name}", viewport={"width": 360, "height": 740})
+    expect(page.locator(".spread")).to_contain_text("30 50%")
+    follow(page, "Okafor")
+    expect(page.locator("tbody tr")).to_have_count(30)
+    follow(page, "all")
+    follow(page, "Next page")
+    follow(page, "Previous page")
+    expect(page.locator("tbody tr")).to_have_count(50)
+    page.get_by_label("Search inputs and answers").fill("MÜLLER")
+    page.keyboard.press("Enter")
+    expect(page.locator("tbody tr")).to_have_count(30)
+    batch.cancel()
+    expect(page.get_by_role("link", name="Changed since")).to_be_visible()
+    expect(page.locator("#state")).to_have_text("cancelled")
+
+    console.run(["refund " + "A" * 300])
+    views = [f"/batches/{name}{view}" for view in ("", "/rows", "/rows/1", "/rows/1/rate")]
+    for path in ("/", *views, "/approvals", "/evaluations", "/reference"):
+        page.goto(path)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        for card in page.locator(".card.flush").all():
+            assert card.evaluate("card => card.scrollWidth <= card.clientWidth"), path

@@ -113,6 +113,7 @@ def test_an_operator_can_watch_and_steer_the_demo_stack(stage, hold, fleet, web)
         task, *_ = until(lambda kind=kind: tasks(name=kind, state="SUCCESS"), interval=1)
         assert re.fullmatch(r"{batch: demo, row: \d+}", task["kwargs"])
         assert task["kwargs"] in flower("GET", f"/task/{task['uuid']}").text
+    assert tasks(name=None) == []
     workers = flower("GET", "/api/workers?status=1").json()
     assert list(workers.values()) == [True, True]
 

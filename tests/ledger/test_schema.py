@@ -4,7 +4,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import memory_tables  # noqa: F401  (adds its tables to the metadata)
+from turnmill.ledger import memory_tables, server_tables  # noqa: F401  (add their tables to the metadata)
 from turnmill.ledger.database import Database
 from turnmill.ledger.migrations import VERSION_TABLE
 from turnmill.ledger.tables import metadata

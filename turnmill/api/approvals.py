@@ -12,7 +12,7 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.moves import Call
 from turnmill.errors import InputError
-from turnmill.ledger import batches, effects, holds, ids, pages
+from turnmill.ledger import actions, batches, effects, holds, ids, pages
 from turnmill.ledger.database import Database
 from turnmill.ledger.effects import Earlier
 from turnmill.ledger.holds import Decision, Held, Lapsed
@@ -28,7 +28,7 @@ _ENDS = {
     "approved": "It was already decided: approved by {by} at {at}.",
     "rejected": "It was already decided: rejected by {by} at {at}.",
     "supplied": "It was already decided: given a result by {by} at {at}.",
-    "cancelled": "It was dropped at {at}, when its row was cancelled.",
+    "cancelled": "It was dropped at {at}, when its row was cancelled by {by}.",
     "finished": "It had gone through after all: its worker reported the result at {at}.",
     "released": "It was released at {at}, when the real run began.",
 }
@@ -163,7 +163,7 @@ def decide(
                 raise InputError(f"The call {id} belongs to {hold.batch}. Nothing was decided.")
     made, rest = [], iter(calls)
     while some := list(islice(rest, _AT_ONCE)):
-        made += database.write(holds.decide, some, verdict, by or _user(), text)
+        made += database.write(holds.decide, some, verdict, by or login_name(), text)
     ended = {decision.hold_id for decision in made}
     return Decided(
         [id for id in calls if id in ended],
@@ -178,21 +178,25 @@ def statuses(database: Database, calls: Sequence[str]) -> list[HoldStatus]:
     with database.reading() as tx:
         found = holds.find(tx, calls)
         now = holds.at_steps(tx, [hold.step_id for hold in found.values()])
-    return [_status(id, found.get(id), now) for id in calls]
+        return [_status(tx, id, found.get(id), now) for id in calls]
 
 
-def _status(id: str, hold: Held | Decision | Lapsed | None, now: dict[str, str]) -> HoldStatus:
+def _status(
+    tx: Transaction, id: str, hold: Held | Decision | Lapsed | None, now: dict[str, str]
+) -> HoldStatus:
     if hold is None:
         return HoldStatus(id, "unknown", "No call has this id. Its batch may have been deleted.")
     if isinstance(hold, Held):
         return HoldStatus(id, "held", "It is waiting for a decision.", hold.since)
     if isinstance(hold, Lapsed):
         status = HoldStatus(id, hold.cause, "", hold.at)
+        if hold.cause == "cancelled":
+            status.by = actions.canceller(tx, ids.batch_of(hold.step_id), hold.at)
     else:
         by, text = codec.loads(hold.person), codec.loads(hold.reason)
         status = HoldStatus(id, hold.verdict, "", hold.at, by, text)
     at = f"{datetime.fromtimestamp(hold.at, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    status.message = _ENDS[status.state].format(by=status.by, at=at)
+    status.message = _ENDS[status.state].format(by=status.by or "a command", at=at)
     if again := now.get(hold.step_id):
         status.held_again = again
         status.message += f" Its row has been held again since, as {again}. Look at that first."
@@ -210,7 +214,7 @@ def batch_name(database: Database, id: int) -> str:
     return database.read(batches.get, id).name
 
 
-def _user() -> str:
+def login_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user often has no name.

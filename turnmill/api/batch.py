@@ -18,7 +18,16 @@ from turnmill.api.products import Products
 from turnmill.api.selection import Where
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.errors import ServerError
-from turnmill.ledger import allowances, batches, control, deletion, handover, reports, retries
+from turnmill.ledger import (
+    actions,
+    allowances,
+    batches,
+    control,
+    deletion,
+    handover,
+    reports,
+    retries,
+)
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.holds import Verdict
 from turnmill.ledger.retries import Choice, Retried
@@ -50,6 +59,8 @@ class Batch(Products[OutputT]):
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> None:
         super().__init__(deployment, id, name, agent)
+        # Whom the ledger names for what is done through this handle.
+        self.by = approvals.login_name()
         self._background = None
         if agent and not deployment.broker_url:
             self._background = Background(self._database, id, agent, concurrency)
@@ -130,6 +141,7 @@ class Batch(Products[OutputT]):
     def pause(self) -> None:
         """Start no more steps until `resume`. Those under way finish."""
         self._database.write(control.pause, self.id, Pause("person", "A person paused it."))
+        self._note("paused")
 
     def resume(self, budget: float | None = None, *, keep_errors: bool = False) -> Retried:
         """End a pause of any cause, and count the rows that go back to a failed tool call.
@@ -145,12 +157,14 @@ class Batch(Products[OutputT]):
             if amount is not None:
                 allowances.set_budget(tx, self.id, amount)
             report = control.resume(tx, self.id, asked=True, redo=not keep_errors)
+        self._note("resumed")
         self.start()
         return report
 
     def cancel(self) -> list[str]:
         """End every row that has not ended, and keep the results so far. Returns any warnings."""
         self._database.write(control.cancel, self.id)
+        self._note("cancelled")
         return economy.call_off(self._database, self.id)
 
     def older_copies(self) -> list["Batch[Any]"]:
@@ -202,6 +216,8 @@ class Batch(Products[OutputT]):
             for start in range(0, len(chosen), _RETRY_AT_ONCE):
                 some = chosen[start : start + _RETRY_AT_ONCE]
                 report.add(database.write(handover.retry, self.id, some, choice))
+        if report.rows:
+            self._note("retried")
         self.start()
         return report
 
@@ -253,6 +269,9 @@ class Batch(Products[OutputT]):
         if self._background:
             self._background.start_siblings()
         return self._background is not None and self._background.works_on_siblings
+
+    def _note(self, action: actions.Verb) -> None:
+        self._database.write(actions.note, self.id, action, self.by)
 
     def _decide(
         self, calls: Sequence[str], verdict: Verdict, text: str, by: str | None

@@ -14,7 +14,7 @@ from turnmill.api.options import SubmitOptions
 from turnmill.api.repeat_check import acting_tools
 from turnmill.api.submission import Confirm, Confirmation, Source, Submitted
 from turnmill.errors import DefinitionError, InputError
-from turnmill.ledger import batches
+from turnmill.ledger import batches, hosting
 from turnmill.providers import require_key, schema_problems
 
 log = logging.getLogger(__name__)
@@ -101,6 +101,8 @@ def enter(
         made.notes.append(PAUSE_STANDS)
     if deployment.broker_url:
         brokers.announce(deployment.broker_url, deployment.database.token, made.batch)
+    elif to_work_here:
+        deployment.database.write(hosting.note_run, made.batch.id, concurrency)
     return Batch(deployment, made.batch.id, made.batch.name, agent, concurrency), made
 
 

@@ -3,25 +3,32 @@
 import hashlib
 import json
 import logging
+import math
 import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.api import approvals
 from turnmill.api.approvals import Decided, Verdict
-from turnmill.api.batch import Batch
+from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions, enter, require_keys
-from turnmill.api.status import Progress
+from turnmill.api.status import BatchStatus, Progress, State
 from turnmill.errors import DefinitionError, InputError, TurnmillError
-from turnmill.ledger import batches, pages
+from turnmill.ledger import actions, hosting, leases, pages
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.transaction import Transaction
+from turnmill.orchestrator.recovery.leases import dead_among, expire
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +39,21 @@ _LONGEST_REST = 5.0
 # A submitted batch's name ends in digests of its key and its request. The name is committed with
 # the batch, so no crash can leave a batch that its key does not find.
 _SUBMITTED = re.compile(r".+-[0-9a-f]{12}-[0-9a-f]{8}")
+
+
+# A batch is "queued" while it waits for its turn here, and "stopped" while nothing will work on it.
+Phase = State | Literal["pausing", "cancelling", "queued", "stopped"]
+
+
+class Outlook(Struct):
+    """What is going on with a batch. `obstacle` says what keeps it from moving, and what to do.
+
+    One that is `resumable` would be run by this host if a person resumed it.
+    """
+
+    phase: Phase
+    obstacle: str = ""
+    resumable: bool = False
 
 
 class KeyReused(InputError):
@@ -49,12 +71,13 @@ class Host:
             for agent in agents:
                 require_keys(agent)
                 self._queues[Definition.of(agent).queue] = agent
-        self._adopted: set[int] = set()
+        self._troubles: dict[int, str] = {}
+        self._connected_since = time.monotonic()
         self._at_work: dict[int, Batch[Any]] = {}
         self._stirred, self._closing = threading.Event(), False
 
     def submit(
-        self, agent: str, rows: list[Any], options: RunOptions, key: str | None
+        self, agent: str, rows: list[Any], options: RunOptions, key: str | None, by: str
     ) -> tuple[Batch[Any], bool]:
         """The batch for this request, and whether it is new. `options["name"]` starts its name."""
         if agent not in self.agents:
@@ -76,6 +99,7 @@ class Host:
             batch, _ = enter(
                 self.deployment, self.agents[agent], rows, named, lambda question: None
             )
+        database.write(actions.note, batch.id, "submitted", by)
         self._stirred.set()
         return batch, True
 
@@ -87,8 +111,41 @@ class Host:
 
     def adopt(self, id: int) -> None:
         """Work on a batch that a person has just let go on, wherever it came from."""
-        self._adopted.add(id)
+        self.deployment.database.write(hosting.adopt, id)
         self._stirred.set()
+
+    def look_at(self, id: int) -> tuple[BatchStatus, Outlook]:
+        database = self.deployment.database
+        with database.reading() as tx:
+            progress = Progress(tx, database, id)
+            return progress.status(), self.outlook(tx, progress)
+
+    def outlook(self, tx: Transaction, progress: Progress) -> Outlook:
+        batch = progress.batch
+        if progress.state != "running":
+            return Outlook(progress.state)
+        if batch.state in ("paused", "cancelled"):
+            return Outlook("pausing" if batch.state == "paused" else "cancelling")
+        if progress.serving:
+            return Outlook("running")
+        nobody = "Nothing is working on this batch."
+        if self.deployment.broker_url:
+            start = f"Start a worker for agent {batch.agent}: turnmill worker AGENT"
+            return Outlook("stopped", f"{nobody} {start}")
+        if batch.queue not in self._queues:
+            lack = "other code for" if batch.agent in self.agents else "not been given"
+            ways = "Give its `turnmill run` command again, or restart with: turnmill serve AGENT"
+            return Outlook(
+                "stopped", f"{nobody} This server has {lack} agent {batch.agent}. {ways}"
+            )
+        if not _is_ours(batch, hosting.of(tx, [batch.id])[batch.id]):
+            ways = "Resume it to run it in this server, or give its `turnmill run` command again."
+            return Outlook("stopped", f"{nobody} {ways}", resumable=True)
+        if trouble := self._troubles.get(batch.id):
+            return Outlook("stopped", f"This server cannot run it, and keeps trying. {trouble}")
+        if batch.id not in self._at_work and len(self._at_work) >= AT_ONCE:
+            return Outlook("queued", f"It waits its turn: the server runs {AT_ONCE} at a time.")
+        return Outlook("running")
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -104,46 +161,69 @@ class Host:
 
     def _work(self) -> None:
         # It looks on a timer too, because commands in other processes also approve and resume.
-        while self._queues and not self._closing:
+        while not self._closing:
             self._stirred.clear()
             start = time.monotonic()
             with _logging_trouble():
+                self._recover()
                 self._tend()
             # Looking takes a while if very many steps wait, and must not crowd out the work.
             self._stirred.wait(min(_LOOK_EVERY + 10 * (time.monotonic() - start), _LONGEST_REST))
         with _logging_trouble(), ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(Batch.stop, self._at_work.values()))
 
+    def _recover(self) -> None:
+        """Do as a worker would for its dead peers, so that their cut-off calls are listed."""
+        database, since = self.deployment.database, self._connected_since
+        self._connected_since = math.inf
+        workers = database.read(leases.list_workers, database)
+        self._connected_since = since = min(since, time.monotonic())
+        for worker in dead_among(workers, time.monotonic() - since):
+            database.write(expire, worker.id, worker.offer, not worker.known_dead)
+
     def _tend(self) -> None:
-        movable = {batch.id: batch for batch in self._movable()}
+        movable = dict(self._movable())
         for id in self._at_work.keys() - movable.keys():
+            self._troubles.pop(id, None)
             with _logging_trouble():
                 self._at_work.pop(id).stop()
-        for id, batch in movable.items():
+        for id, handle in movable.items():
             if id not in self._at_work and len(self._at_work) < AT_ONCE:
-                self._at_work[id] = Batch(
-                    self.deployment, id, batch.name, self._queues[batch.queue]
-                )
-        for handle in self._at_work.values():
-            with _logging_trouble():
-                handle.start()
+                self._at_work[id] = handle()
+        for id, batch in self._at_work.items():
+            with _logging_trouble(partial(self._troubles.__setitem__, id)):
+                batch.start()
 
-    def _movable(self) -> Iterator[batches.StoredBatch]:
+    def _movable(self) -> Iterator[tuple[int, Callable[[], Batch[Any]]]]:
         database = self.deployment.database
         with database.reading() as tx:
-            for batch in pages.open_batches(tx, self._queues):
-                ours = batch.id in self._adopted or _SUBMITTED.fullmatch(batch.name)
-                if ours and Progress(tx, database, batch.id).state == "running":
-                    yield batch
+            found = pages.open_batches(tx, self._queues) if self._queues else []
+            hosted = hosting.of(tx, [batch.id for batch in found])
+            for batch in (each for each in found if _is_ours(each, hosted[each.id])):
+                progress = Progress(tx, database, batch.id)
+                # A second worker beside its own `run` command would double its concurrency.
+                free = batch.id in self._at_work or not progress.serving
+                if progress.state == "running" and free:
+                    how = (
+                        self._queues[batch.queue],
+                        hosted[batch.id].concurrency or DEFAULT_CONCURRENCY,
+                    )
+                    yield batch.id, partial(Batch, self.deployment, batch.id, batch.name, *how)
+
+
+def _is_ours(batch: StoredBatch, hosted: hosting.Hosting) -> bool:
+    return bool(hosted.adopted_at or _SUBMITTED.fullmatch(batch.name))
 
 
 @contextmanager
-def _logging_trouble() -> Iterator[None]:
+def _logging_trouble(tell: Callable[[str], None] = lambda trouble: None) -> Iterator[None]:
     """One batch's trouble, or an outage, must not end the work on the others."""
     try:
         yield
     except Exception as error:
-        log.error("%s", error, exc_info=not isinstance(error, TurnmillError))
+        foreseen = isinstance(error, TurnmillError)
+        log.error("%s", error, exc_info=not foreseen)
+        tell(str(error) if foreseen else "The server's log has the cause.")
 
 
 def _digest(value: object) -> str:

@@ -1,27 +1,44 @@
-"""Batches and their rows a page at a time, and how a batch got to where it is."""
+"""Batches a page at a time, their lasting addresses, and how a batch got to where it is."""
 
-from collections.abc import Sequence
+import os
+import re
+from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
+from turnmill.api.batch import Batch
+from turnmill.api.deployment import Deployment
+from turnmill.api.entry import find
+from turnmill.api.host import Host, Phase
 from turnmill.api.status import Progress, State
-from turnmill.ledger import batches, evaluations, pages, reports, tallies
+from turnmill.errors import InputError
+from turnmill.ledger import actions, batches, evaluations, hosting, pages, tallies
+from turnmill.ledger.actions import Action as Action
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.money import usd
-from turnmill.rows import Status
+from turnmill.rows.destination import Destination
 
 BATCHES_A_PAGE = 25
-# A search looks this far, and then further. If that does not fill the page, the next page goes on.
-_REACHES = (500, 10_000)
 _SAMPLE = 500
+_ALL_OWN = 20_000
+_ADDRESS = re.compile(r"([^~]+)~([0-9]{1,9})")
 
 
 class BatchSummary(Struct):
+    """`address` names this batch for good, and `name` whichever batch has that name last.
+
+    `phase` is the state or, where "running" would mislead, says more.
+    """
+
     name: str
+    address: str
     agent: str
     state: State
+    phase: Phase
     total: int
     succeeded: int
     failed: int
@@ -44,7 +61,7 @@ class Moment(Struct):
 
 
 class Timeline(Struct):
-    """Running totals, with each row's cost counted when it ends.
+    """Running totals, with each row's cost counted when it ends. Kept rows are left out.
 
     Unless `exact`, they are estimated from evenly spaced rows, and scaled to the true totals.
     """
@@ -53,69 +70,70 @@ class Timeline(Struct):
     exact: bool
 
 
-def batch_page(database: Database, before: int | None) -> BatchPage:
+def address(id: int, name: str) -> str:
+    """The name that the batch will have if a newer one takes its own."""
+    return f"{name.partition('~')[0]}~{id}"
+
+
+def at_address(deployment: Deployment, wanted: str) -> Batch[Any]:
+    """The batch with this address, or else with this name."""
+    if not (match := _ADDRESS.fullmatch(wanted)):
+        return find(wanted, deployment)
+    batch = deployment.database.read(pages.with_id, int(match[2]))
+    if batch is None or address(batch.id, batch.name) != wanted:
+        raise InputError(f"There is no batch {wanted!r}. It may have been deleted.")
+    return Batch(deployment, batch.id, batch.name)
+
+
+def batch_page(host: Host, before: int | None) -> BatchPage:
+    database = host.deployment.database
     with database.reading() as tx:
         found = pages.batches_before(tx, before, BATCHES_A_PAGE + 1)
         shown = found[:BATCHES_A_PAGE]
-        summaries = [_summary(Progress(tx, database, batch.id)) for batch in shown]
+        summaries = [_summary(tx, host, Progress(tx, database, batch.id)) for batch in shown]
     return BatchPage(summaries, shown[-1].id if len(found) > len(shown) else None)
 
 
-def _summary(progress: Progress) -> BatchSummary:
+def _summary(tx: Transaction, host: Host, progress: Progress) -> BatchSummary:
     batch, tally = progress.batch, progress.tally
+    names = batch.name, address(batch.id, batch.name), batch.agent
+    states = progress.state, host.outlook(tx, progress).phase
     counts = batch.total, tally.succeeded, tally.failed, progress.held
     cost = None if tally.unpriced else usd(tally.cost)
-    return BatchSummary(batch.name, batch.agent, progress.state, *counts, cost, batch.created_at)
+    return BatchSummary(*names, *states, *counts, cost, batch.created_at)
+
+
+def actions_on(batch: Batch[Any]) -> list[Action]:
+    """Newest first."""
+    return batch.deployment.database.read(actions.latest, batch.id)
+
+
+def columns(batch: Batch[Any]) -> list[str]:
+    return batch.deployment.database.read(batches.input_columns, batch.id)
+
+
+def note_file(batch: Batch[Any], out: Destination) -> None:
+    """Say where the batch's `run` command writes, which is not where a server would."""
+    # Only a file's place is free of passwords.
+    where = out.place if Path(out.place).is_absolute() else str(out)
+    batch.deployment.database.write(hosting.note_out, batch.id, where)
+
+
+def file_left_behind(batch: Batch[Any]) -> str | None:
+    """The file of the batch's `run` command, unless it was written since a server took over."""
+    hosted = batch.deployment.database.read(hosting.of, [batch.id])[batch.id]
+    if not (hosted.out and hosted.adopted_at):
+        return None
+    path = Path(os.fsdecode(hosted.out))
+    with suppress(OSError):
+        if path.stat().st_mtime > hosted.adopted_at:
+            return None
+    return str(path)
 
 
 def evaluated(database: Database) -> list[batches.StoredBatch]:
     """The batches that have an evaluation's report, newest first."""
     return database.read(evaluations.listed)
-
-
-def row_page(
-    tx: Transaction, id: int, status: Status | None, kind: str | None, after: int, limit: int
-) -> tuple[Sequence[int], int | None]:
-    """The numbers of the next rows that match, and the `after` of the next page if there is one.
-
-    Only failed rows have a `kind`, so one stands in for the status.
-    """
-    batch, status = batches.get(tx, id), "failed" if kind else status
-    for reach in _REACHES:
-        found, searched_to = _search(tx, batch, status, kind, after, reach)
-        if len(found) > limit:
-            return found[:limit], found[limit - 1]
-        if searched_to >= batch.total:
-            return found, None
-    return found, searched_to
-
-
-def _search(
-    tx: Transaction,
-    batch: batches.StoredBatch,
-    status: Status | None,
-    kind: str | None,
-    after: int,
-    reach: int,
-) -> tuple[Sequence[int], int]:
-    if status in ("running", "waiting"):
-        live = reports.open_rows(tx, batch.id).items()
-        return [n for n, held in live if n > after and held == (status == "waiting")], batch.total
-    if status is None:
-        return range(after + 1, batch.total + 1), batch.total
-    unstarted: Status = "cancelled" if batch.state == "cancelled" else "pending"
-    tail = range(max(after, batch.admitted) + 1, batch.total + 1) if status == unstarted else ()
-    if status == "pending":
-        return tail, batch.total
-    if status == "succeeded":
-        last = last_started(tx, batch)
-        runs = pages.glimpses(tx, batch.id, range(after + 1, min(after + reach, last) + 1))
-        searched_to = after + reach if after + reach < last else batch.total
-    else:
-        runs = pages.unsuccessful(tx, batch.id, after, reach)
-        searched_to = runs[-1].row if len(runs) == reach else batch.total
-    found = [run.row for run in runs if run.state == status and kind in (None, run.error_kind)]
-    return [*found, *tail[:reach]] if searched_to == batch.total else found, searched_to
 
 
 def last_started(tx: Transaction, batch: batches.StoredBatch) -> int:
@@ -124,17 +142,29 @@ def last_started(tx: Transaction, batch: batches.StoredBatch) -> int:
     return batch.total if started > batch.admitted else batch.admitted
 
 
-def timeline(tx: Transaction, id: int) -> Timeline:
+def timeline(batch: Batch[Any]) -> Timeline:
+    return batch.deployment.database.read(_timeline, batch.id)
+
+
+def _timeline(tx: Transaction, id: int) -> Timeline:
     batch, tally = batches.get(tx, id), tallies.totals(tx, [id])[id]
-    last = last_started(tx, batch)
-    stride = -(-last // _SAMPLE) or 1
-    runs = pages.glimpses(tx, id, range(1, last + 1, stride))
+    last, own = last_started(tx, batch), tally.started - tally.kept
+    # Where most rows are kept, few of a sample's would have run here.
+    if tally.kept and own <= _ALL_OWN:
+        runs, stride = pages.own_glimpses(tx, id, None), -(-own // _SAMPLE) or 1
+        runs = runs[::stride]
+    else:
+        stride = -(-last // (_SAMPLE * (4 if tally.kept else 1))) or 1
+        runs = pages.own_glimpses(tx, id, range(1, last + 1, stride))
+    runs = [run for run in runs if (run.ended_at or tx.now) >= batch.created_at]
     if not runs:
         return Timeline([], exact=True)
     # What open rows have cost so far is counted now.
     ends = sorted((run.ended_at or tx.now, run.ended_at is not None, run.cost) for run in runs)
     times, ended, costs = zip(*ends, strict=True)
-    per_row, per_cost = tally.ended / (sum(ended) or 1), usd(tally.cost) / (sum(costs) or 1)
+    per_row = (tally.ended - tally.kept) / (sum(ended) or 1)
+    per_cost = usd(tally.cost) / (sum(costs) or 1)
     totals = zip(times, accumulate(ended), accumulate(costs), strict=True)
     moments = [Moment(at, rows * per_row, cost * per_cost) for at, rows, cost in totals]
-    return Timeline([Moment(min(run.started_at for run in runs), 0, 0), *moments], stride == 1)
+    start = max(batch.created_at, min(run.started_at for run in runs))
+    return Timeline([Moment(start, 0, 0), *moments], stride == 1)

@@ -9,13 +9,12 @@ from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from turnmill import codec
-from turnmill.api import results
+from turnmill.api import answers, results
 from turnmill.api.batch import Batch
 from turnmill.api.pages import last_started
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pages, ratings
 from turnmill.ledger.ratings import digest as digest
-from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Result
 
 CRITERIA = ("correctness", "helpfulness", "safety")
@@ -53,27 +52,36 @@ def rate(batch: Batch[Any], row: int, person: str, rating: Rating, seen: str | N
     answer = digest(result.output)
     if seen not in (None, answer):
         raise TurnmillError(f"Row {row} has another answer now, so this rating was not saved.")
+    if rating.expected not in ("", None):
+        answers.check(batch.definition, rating.expected, result.output)
     scores = codec.dumps({name: value for name, value in rating if value not in ("", None)})
     stored = batch.id, row, codec.dumps(person), scores, answer
     batch.deployment.database.write(ratings.rate, *stored)
 
 
-def sample(tx: Transaction, id: int) -> list[int]:
+def sample(batch: Batch[Any]) -> list[int]:
     """Successful rows, drawn at random. Everyone gets the same, so ratings can be compared."""
-    batch = batches.get(tx, id)
-    # Rounded up to a power of two, so that a running batch's sample is seldom drawn afresh.
-    span = min(batch.total, 1 << last_started(tx, batch).bit_length())
-    drawn = random.Random(batch.token).sample(range(1, span + 1), min(span, _DRAWN))
-    answered = {run.row for run in pages.glimpses(tx, id, drawn) if run.state == "succeeded"}
+    with batch.deployment.database.reading() as tx:
+        stored = batches.get(tx, batch.id)
+        # Rounded up to a power of two, so that a running batch's sample is seldom drawn afresh.
+        span = min(stored.total, 1 << last_started(tx, stored).bit_length())
+        drawn = random.Random(stored.token).sample(range(1, span + 1), min(span, _DRAWN))
+        runs = pages.glimpses(tx, batch.id, drawn)
+    answered = {run.row for run in runs if run.state == "succeeded"}
     return [row for row in drawn if row in answered][:SAMPLE_SIZE]
 
 
-def standing(tx: Transaction, id: int, person: str) -> Standing:
-    by_row, who = ratings.between(tx, id, 1, batches.MAX_ROWS), codec.dumps(person)
-    given = [rating for some in by_row.values() for rating in some]
-    scores = [codec.loads(rating.scores) for rating in given]
-    means = {name: fmean(each[name] for each in scores) for name in CRITERIA if scores}
-    return Standing(len(by_row), means, {rating.row for rating in given if rating.person == who})
+def standing(batch: Batch[Any], person: str) -> Standing:
+    given = [(result.row, rating) for result in _rated(batch) for rating in current_ratings(result)]
+    means = {name: fmean(rating[name] for _, rating in given) for name in CRITERIA if given}
+    own = {row for row, rating in given if rating["by"] == person}
+    return Standing(len({row for row, _ in given}), means, own)
+
+
+def _rated(batch: Batch[Any]) -> Iterator[Result[Any]]:
+    database = batch.deployment.database
+    rows = list(database.read(ratings.between, batch.id, 1, batches.MAX_ROWS))
+    return results.read(database, batch.id, rows)
 
 
 def current_ratings(result: Result[Any]) -> list[codec.Json]:
@@ -85,6 +93,8 @@ def case_of(result: Result[Any]) -> codec.Json | None:
     given = result.ratings or []
     # An evaluation numbers its own rows in `_case`, which is no part of the input.
     asked = {column: value for column, value in result.input.items() if column != "_case"}
+    if like_checks := [name for name in asked if name.strip().casefold().startswith("expected")]:
+        asked["_inputs"] = [name for name in like_checks if name != "expected"]
     if corrections := [rating["expected"] for rating in given if "expected" in rating]:
         return asked | {"expected": corrections[-1]}
     current = current_ratings(result)
@@ -95,6 +105,4 @@ def case_of(result: Result[Any]) -> codec.Json | None:
 
 
 def cases(batch: Batch[Any]) -> Iterator[codec.Json]:
-    database = batch.deployment.database
-    rated = list(database.read(ratings.between, batch.id, 1, batches.MAX_ROWS))
-    return filter(None, map(case_of, results.read(database, batch.id, rated)))
+    return filter(None, map(case_of, _rated(batch)))

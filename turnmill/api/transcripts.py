@@ -63,7 +63,7 @@ class Transcript(Struct):
 def tell(result: Result[Any], family: Family) -> Transcript:
     steps: dict[str, TranscriptStep] = {}
     for record in family.records:
-        step = _finished(record)
+        step = finished(record)
         steps[step.id] = step
     steps |= {live.id: _unfinished(live) for live in family.steps if live.kind != "reconcile"}
     for id, event in _events(family):
@@ -87,7 +87,7 @@ def walk(steps: Sequence[TranscriptStep]) -> Iterator[TranscriptStep]:
         yield from walk(step.steps)
 
 
-def _finished(record: Record) -> TranscriptStep:
+def finished(record: Record) -> TranscriptStep:
     id = ids.step_id(record.run_id, record.turn, record.position)
     step = TranscriptStep(id, record.kind, record.name, record.outcome)
     step.cost_usd = None if record.cost is None else usd(record.cost)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import typer
 
 from turnmill.api.batch import Batch
+from turnmill.api.pages import note_file
 from turnmill.api.reexports import Destination
 from turnmill.api.status import BatchStatus
 from turnmill.cli import live, views
@@ -22,6 +23,8 @@ INTERRUPTED = 130
 
 
 def follow(batch: Batch[Any], out: Destination | None = None, as_json: bool = False) -> NoReturn:
+    if out:
+        note_file(batch, out)
     status = see_through(batch, out, as_json)
     run = sys.argv[1:] if batch.works_here else None
     if run and status.held_calls:

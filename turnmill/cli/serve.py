@@ -1,11 +1,17 @@
-"""The command that serves the console, the HTTP API and the ledger's metrics."""
+"""The command that serves the console and the HTTP API, and those that manage its tokens."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
+from turnmill.cli import arguments as a
+
 commands = typer.Typer()
+token = typer.Typer(help="Manage named tokens for the console and the API.", no_args_is_help=True)
+commands.add_typer(token, name="token")
+
+Name = Annotated[str, Argument(help="Whose it is. Decisions are recorded under this name.")]
 
 
 @commands.command()
@@ -33,3 +39,48 @@ def serve(
         say(f"TURNMILL_TOKEN is not set, so until it stops the token is: {access.token}")
     say(f"The console is ready at {server.url}")
     server.run()
+
+
+@token.command()
+def create(
+    name: Name,
+    role: Annotated[
+        Literal["viewer", "approver", "operator"],
+        Option(help="A viewer reads, an approver also decides and rates, an operator does all."),
+    ] = "viewer",
+) -> None:
+    """Make a token, and print it once."""
+    from turnmill.api import tokens
+    from turnmill.api.deployment import Deployment
+    from turnmill.cli.terminal import say
+
+    print(tokens.create(Deployment.from_environment(), name, role))
+    say(f"That is the {role}'s token of {name}. It is not stored, so pass it on now.")
+
+
+@token.command("list")
+def list_tokens(json: a.Json = False) -> None:
+    """List the tokens' names and roles."""
+    from turnmill.api import tokens
+    from turnmill.api.deployment import Deployment
+    from turnmill.cli.terminal import Entry, plain, report, report_json, say
+
+    found = tokens.listed(Deployment.from_environment())
+    if json:
+        report_json(found)
+        return
+    for each in found:
+        report(Entry(each.role, plain(each.name)))
+    if not found:
+        say("There are no named tokens. Make one: turnmill token create NAME --role approver")
+
+
+@token.command()
+def revoke(name: Name) -> None:
+    """End a token, and every session that was opened with it."""
+    from turnmill.api import tokens
+    from turnmill.api.deployment import Deployment
+    from turnmill.cli.terminal import say
+
+    tokens.revoke(Deployment.from_environment(), name)
+    say(f"The token of {name} is revoked.")

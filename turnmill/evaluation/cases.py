@@ -20,6 +20,8 @@ from turnmill.rows import Row, Rows, find_column
 from turnmill.rows.columns import fold
 
 _PREFIX = "expected_"
+# Lists the columns that are inputs, though they are named like checks.
+_INPUTS = "_inputs"
 _NAME_LENGTH = 60
 _TEXTS = ("contains", "excludes")
 _CALLS = ("tools", "tool_order", "no_tools")
@@ -93,17 +95,20 @@ def read_cases(rows: Rows, agent: AnyAgent[Any], functions: Collection[str]) -> 
 
 
 def _split(row: Row, prompted: Collection[str]) -> tuple[Json, Expected]:
-    given, checks = {}, {}
+    given: Json = {}
+    checks, inputs = {}, row.data.get(_INPUTS)
     for column, value in row.data.items():
         name = fold(column).replace(" ", "_")
-        if name in _COLUMNS:
+        if isinstance(inputs, list) and column in (*inputs, _INPUTS):
+            given |= {} if column == _INPUTS else {column: value}
+        elif name in _COLUMNS:
             if value is not None and not (isinstance(value, str) and not value.strip()):
                 checks[_COLUMNS[name]] = _read(row, column, _COLUMNS[name], value)
         elif name.startswith(_PREFIX) and fold(column) not in prompted:
             [close] = difflib.get_close_matches(name, _COLUMNS, n=1, cutoff=0)
             raise InputError(
                 f"{row.place}: {column!r} is not a check. Did you mean {close}? "
-                "If it is an input, give it another name."
+                f"If it is an input, give it another name, or list it in {_INPUTS}."
             )
         else:
             given[column] = value

@@ -7,11 +7,11 @@ from sqlalchemy import func, select
 
 from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import BATCHES, StoredBatch
-from turnmill.ledger.reports import without_answer
 from turnmill.ledger.tables import batches, runs, steps
 from turnmill.ledger.tables import rows as row_table
-from turnmill.ledger.transaction import Transaction, among, columns
+from turnmill.ledger.transaction import Transaction, among, columns, within
 
+_LONGEST_OUTPUT = 20_000
 _VISIBLE = BATCHES.where(batches.c.state.not_in(["loading", "deleting"]))
 
 
@@ -53,6 +53,10 @@ def open_batches(tx: Transaction, queues: Iterable[str]) -> list[StoredBatch]:
     return tx.load(StoredBatch, query.order_by(batches.c.id), queues=queues)
 
 
+def with_id(tx: Transaction, id: int) -> StoredBatch | None:
+    return next(iter(tx.load(StoredBatch, _VISIBLE.where(batches.c.id == id))), None)
+
+
 def named_like(tx: Transaction, pattern: str) -> list[StoredBatch]:
     return tx.load(StoredBatch, _VISIBLE.where(batches.c.name.like(pattern)))
 
@@ -63,10 +67,20 @@ def glimpses(tx: Transaction, batch: int, rows: Iterable[int]) -> list[Glimpse]:
     return sorted(found, key=lambda run: run.row_key)
 
 
-def unsuccessful(tx: Transaction, batch: int, after: int, limit: int) -> list[Glimpse]:
-    """The next rows that failed or were cancelled."""
-    query = _GLIMPSES.where(without_answer(batch, after))
-    return tx.load(Glimpse, query.order_by(runs.c.row_key).limit(limit))
+def own_glimpses(tx: Transaction, batch: int, rows: Iterable[int] | None) -> list[Glimpse]:
+    """Those of the rows, or of all, whose run is in the batch itself."""
+    if rows is None:
+        own = within(runs.c.id, ids.batch_range(batch)), runs.c.member == ""
+        return tx.load(Glimpse, _GLIMPSES.where(*own))
+    query = _GLIMPSES.where(among(runs.c.id, "ids"))
+    return tx.load(Glimpse, query, ids=[ids.root_run(batch, row) for row in rows])
+
+
+def outputs(tx: Transaction, batch: int, rows: Iterable[int]) -> list[bytes]:
+    """The answers of those of the rows that succeeded, but for very long ones."""
+    wanted = runs.c.state == "succeeded", func.length(runs.c.output) <= _LONGEST_OUTPUT
+    query = _THROUGH_HOMES.with_only_columns(runs.c.output).where(*wanted)
+    return tx.scalars(query, keys=[ids.row_key(batch, row) for row in rows])
 
 
 def held_count(tx: Transaction) -> int:

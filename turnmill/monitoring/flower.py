@@ -2,6 +2,7 @@
 
 import logging
 from ipaddress import ip_address
+from typing import Any
 from urllib.parse import quote
 
 from turnmill.errors import ServerError, TurnmillError
@@ -61,6 +62,7 @@ def serve_flower(broker_url: str | None, host: str, port: int, token: str) -> No
         broker_uri_with_password = property(lambda _: _url_of(address))
 
     flower = LocatedFlower(capp=app, options=options, **settings)
+    _hide_nameless_tasks(flower.events.state)
     try:
         port = flower.start_http_server()
     except OSError as error:
@@ -73,6 +75,17 @@ def serve_flower(broker_url: str | None, host: str, port: int, token: str) -> No
         flower.start()
     except KeyboardInterrupt:
         flower.stop()
+
+
+def _hide_nameless_tasks(state: Any) -> None:
+    """A task's name comes only with its first event, which Flower may have started too late for."""
+    record = state.event
+
+    def record_if_named(event: dict[str, Any]) -> None:
+        if not event["type"].startswith("task-") or "name" in event or event["uuid"] in state.tasks:
+            record(event)
+
+    state.event = record_if_named
 
 
 def _url_of(address: RedisAddress) -> str:

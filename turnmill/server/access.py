@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from urllib.parse import quote, urlencode
 
-from fastapi import HTTPException, Request
+from fastapi import Request
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from turnmill.errors import InputError
-from turnmill.server.render import is_api, refusal
+from turnmill.api import tokens
+from turnmill.api.deployment import Deployment
+from turnmill.errors import InputError, ServerError
+from turnmill.server.render import is_api, refusal, wants_json
+from turnmill.server.visitors import Visitor, role_needed
 
 _TOKEN = re.compile(r"[!-~]{16,}")
 _OPEN = re.compile(r"/(healthz|metrics|login|static/[\w.]+)")
@@ -52,7 +56,7 @@ class Access:
         return cls(token or secrets.token_hex(24), tuple(hosts), generated=not token)
 
     def accepts(self, token: str) -> bool:
-        return _same(token, self.token)
+        return token.isascii() and secrets.compare_digest(token, self.token)
 
     def answers_to(self, host: str) -> bool:
         name = re.sub(r":\d+$", "", host.lower())
@@ -62,8 +66,8 @@ class Access:
 class Gate:
     """Decides before any of a request's body is read, and sets the headers that confine a page."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, deployment: Deployment) -> None:
+        self._app, self._access, self._deployment = app, access, deployment
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def confine(message: Message) -> None:
@@ -73,27 +77,58 @@ class Gate:
                     headers.setdefault(name, value)
             await send(message)
 
-        await (self._objection(Request(scope)) or self._app)(scope, receive, confine)
+        await (await self._objection(Request(scope)) or self._app)(scope, receive, confine)
 
-    def _objection(self, request: Request) -> Response | None:
+    async def _objection(self, request: Request) -> Response | None:
         if not self._access.answers_to(request.headers.get("host", "")):
             why = "This server does not answer to that name. Add it to TURNMILL_ALLOWED_HOSTS."
             return refusal(request, 421, why)
-        path, reads = request.scope["path"], request.method in ("GET", "HEAD")
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        bearer = scheme.lower() == "bearer" and self._access.accepts(token.strip())
-        signed_in = "person" in request.session
-        if _OPEN.fullmatch(path):
+        if _OPEN.fullmatch(path := request.scope["path"]):
             return None
-        if is_api(request):
-            # A cookie goes along with any site's requests, so here it is good only for reading.
-            if bearer or (signed_in and reads):
-                return None
-            why = "Send the server's token in a header: Authorization: Bearer TOKEN"
-            return refusal(request, 401, why, {"WWW-Authenticate": "Bearer"})
-        if signed_in:
+        try:
+            visitor = await self._identify(request)
+        except ServerError as error:
+            return refusal(request, 503, str(error))
+        if visitor is None:
+            return _ask_to_sign_in(request)
+        request.scope["visitor"] = visitor
+        if not visitor.may(role := role_needed(request.method, path)):
+            why = f"This needs an {role}'s token, and {visitor.name} has the role {visitor.role}."
+            return refusal(request, 403, why)
+        return None
+
+    async def _identify(self, request: Request) -> Visitor | None:
+        scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
+        if is_api(request) and scheme.lower() == "bearer":
+            if self._access.accepts(token := token.strip()):
+                return Visitor("api")
+            known = token.startswith(tokens.PREFIX)
+            return await self._named(tokens.digest(token)) if known else None
+        # A cookie goes along with any site's requests, so in the API it is good only for reading.
+        if is_api(request) and request.method not in ("GET", "HEAD"):
             return None
-        return RedirectResponse(f"/login?{urlencode({'back': quote(path) if reads else '/'})}", 303)
+        if "token" in request.session:
+            return await self._named(request.session["token"])
+        return Visitor(request.session["person"]) if "person" in request.session else None
+
+    async def _named(self, digest: str) -> Visitor | None:
+        """Asked for every request, so that a revoked token ends its sessions at once."""
+        token = await run_in_threadpool(tokens.with_digest, self._deployment, digest)
+        return Visitor(token.name, token.role, named=True) if token else None
+
+
+def _ask_to_sign_in(request: Request) -> Response:
+    if wants_json(request):
+        why = "Send a token that this server knows in a header: Authorization: Bearer TOKEN"
+        why = why if is_api(request) else "You are signed out. Reload the page to sign in."
+        return refusal(request, 401, why, {"WWW-Authenticate": "Bearer"})
+    path, query = quote(request.scope["path"]), request.scope["query_string"].decode("latin-1")
+    if request.method not in ("GET", "HEAD"):
+        # A form cannot be sent again, but its page can be opened.
+        referer = re.sub(r"^\w+://[^/]*", "", request.headers.get("referer", "/"))
+        path, _, query = referer.partition("?")
+    back = local(f"{path}?{query}".removesuffix("?"))
+    return RedirectResponse(f"/login?{urlencode({'back': back})}", 303)
 
 
 class SecureCookies:
@@ -113,20 +148,6 @@ class SecureCookies:
         await self._app(scope, receive, mark)
 
 
-async def check_form(request: Request) -> None:
-    """A form must carry its session's secret, which no other site or port can read."""
-    if request.method != "POST":
-        return
-    given, secret = (await request.form()).get("csrf"), request.session.get("csrf")
-    own = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
-    if not (own and secret and isinstance(given, str) and _same(given, secret)):
-        raise HTTPException(403, "This form is stale, or came from elsewhere. Reload its page.")
-
-
 def local(address: str) -> str:
     """The address if it is on this site, or else the front page."""
     return address if _LOCAL.fullmatch(address) else "/"
-
-
-def _same(given: str, secret: str) -> bool:
-    return given.isascii() and secrets.compare_digest(given, secret)

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from fastapi.staticfiles import StaticFiles
@@ -12,25 +12,28 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.sessions import SessionMiddleware
 
-from turnmill.api.host import Host, KeyReused
-from turnmill.errors import InputError, ServerError, TurnmillError
+from turnmill.api.host import Host
+from turnmill.errors import TurnmillError
 from turnmill.monitoring import ledger_metrics
 from turnmill.server import (
     batch_pages,
     downloads,
     evaluation_pages,
+    inbox_pages,
     json_api,
     login,
     openapi,
-    review_pages,
+    rating_pages,
+    row_pages,
 )
-from turnmill.server.access import Access, Gate, SecureCookies, check_form
+from turnmill.server.access import Access, Gate, SecureCookies
 from turnmill.server.bodies import BodyLimits
+from turnmill.server.forms import Sendings
 from turnmill.server.parameters import TheHost
-from turnmill.server.render import refusal
+from turnmill.server.problems import refuse
 
 SESSION_SECONDS = 12 * 3600
-_STATUSES = ((KeyReused, 409), (InputError, 422), (ServerError, 503), (TurnmillError, 409))
+PAGES = (batch_pages, row_pages, inbox_pages, rating_pages, evaluation_pages)
 
 probes = APIRouter(include_in_schema=False)
 
@@ -54,33 +57,21 @@ def build(host: Host, access: Access) -> FastAPI:
         version=version("turnmill"),
         openapi_url=None,
         redirect_slashes=False,
+        # Its own spans would export each address, with any search text in it.
+        telemetry={"tracing": False, "logs": False, "metrics": False},
         middleware=[
             Middleware(SecureCookies),
             Middleware(SessionMiddleware, access.token, cookie, SESSION_SECONDS),
-            Middleware(Gate, access),
+            Middleware(Gate, access, host.deployment),
             Middleware(BodyLimits),
         ],
     )
     for kind in (TurnmillError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _explain)
-    app.state.host, app.state.access = host, access
+        app.add_exception_handler(kind, refuse)
+    app.state.host, app.state.access, app.state.sendings = host, access, Sendings()
     for router in (probes, json_api.router, downloads.router, openapi.router):
         app.include_router(router)
-    for module in (login, batch_pages, review_pages, evaluation_pages):
-        app.include_router(
-            module.router, dependencies=[Depends(check_form)], include_in_schema=False
-        )
+    for module in (login, *PAGES):
+        app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     return app
-
-
-def _explain(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return refusal(request, error.status_code, error.detail, error.headers)
-    if isinstance(error, RequestValidationError):
-        if isinstance(error.body, bytes):
-            return refusal(request, 415, "Send JSON, with Content-Type: application/json.")
-        problems = (f"{'.'.join(map(str, e['loc']))[:100]}: {e['msg']}" for e in error.errors()[:5])
-        return refusal(request, 422, "; ".join(problems) + ".")
-    status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-    return refusal(request, status, str(error))

@@ -2,27 +2,29 @@
 
 from typing import Annotated, Any, cast
 
-from fastapi import Header, Query, Response
-from msgspec import Struct
+from fastapi import Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from turnmill.api import approvals, files, pages, ratings
+from turnmill import telemetry
+from turnmill.api import approvals, files, inbox, pages, ratings
 from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
 from turnmill.api.entry import RunOptions
-from turnmill.api.pages import BatchPage, Timeline
+from turnmill.api.pages import Action, BatchPage, Timeline
 from turnmill.api.reexports import Result, Retried
+from turnmill.api.search import RowPage
 from turnmill.api.status import BatchStatus
 from turnmill.api.transcripts import Transcript
 from turnmill.evaluation import Report, find_report
-from turnmill.server.openapi import api_router, as_json, documented, route
+from turnmill.server import controls
+from turnmill.server.openapi import api_router, as_json, documented, example, route
 from turnmill.server.parameters import (
-    BatchName,
     Cursor,
     TheBatch,
     TheFilter,
     TheHost,
     TheRow,
-    batch_named,
+    TheSelection,
+    TheVisitor,
 )
 from turnmill.server.render import link
 
@@ -31,36 +33,59 @@ MAX_ROWS = 100_000
 router = api_router()
 
 Budget = Annotated[float | None, Field(description="A ceiling, in dollars, on the batch's bill.")]
-By = Annotated[str, Field(min_length=1, max_length=100, description="The person to record.")]
+Kinds = Annotated[list[Annotated[str, Field(pattern=r"^\w+$")]], Field(max_length=100)]
+By = Annotated[
+    str,
+    Field(
+        min_length=1,
+        max_length=100,
+        description="The person to record, unless the token is a named one.",
+    ),
+]
 
 
 class Submission(BaseModel, extra="forbid", strict=True):
+    model_config = example(agent="support", budget=5, rows=[{"body": "Where is my order?"}])
+
     agent: str = Field(max_length=64, description="One that the server was started with.")
     rows: list[Any] = Field(
         min_length=1, max_length=MAX_ROWS, description="Objects, or strings that are prompts."
     )
     name: str | None = Field(None, max_length=100, description="How the batch's name starts.")
+    key: str | list[str] | None = Field(None, description="The columns that identify a row.")
+    new: bool = Field(False, description="Run every row again, whatever results it has.")
+    keep_results: bool = Field(False, description="Keep the results of an earlier version.")
+    max_age: str | None = Field(None, description="Redo results older than this, such as 7d.")
+    repeat_side_effects: bool = Field(False, description="Lift the record of effects.")
     budget: Budget = None
     priority: int | None = Field(None, description="Its share of a fleet, from 1 to 1000.")
     rpm: int | None = Field(None, description="A limit on requests a minute.")
     input_tpm: int | None = Field(None, description="A limit on input tokens a minute.")
     output_tpm: int | None = Field(None, description="A limit on output tokens a minute.")
+    concurrency: int | None = Field(None, description="Steps in flight, when there is no fleet.")
     economy: bool = Field(False, description="Use Message Batches: half the price, and slow.")
 
 
 class Resumption(BaseModel, extra="forbid", strict=True):
+    model_config = example(budget=20)
+
     budget: Budget = None
+    keep_errors: bool = Field(False, description="Do not redo the tool calls that paused it.")
 
 
 class Retry(BaseModel, extra="forbid"):
-    kinds: list[Annotated[str, Field(pattern=r"^\w+$")]] = Field(
-        [], max_length=100, description="Only rows with these errors."
-    )
+    model_config = example(kinds=["truncated"])
+
+    kinds: Kinds = Field([], description="Only rows with these errors.")
+    rows: str | list[int] | None = Field(None, description="Redo these, as in 3,10-20.")
+    where: dict[str, Any] | None = Field(None, description="Redo rows that have these values.")
     tool_errors: bool = Field(False, description="Redo rows from their first failed tool call.")
-    repeat_side_effects: bool = Field(False, description="Even where that repeats a side effect.")
+    repeat_side_effects: bool = Field(False, description="Let them have their effects again.")
 
 
 class DecisionRequest(BaseModel, extra="forbid"):
+    model_config = example(calls=["5f0c9a7e12b4d386"], verdict="rejected", text="Over the limit")
+
     calls: list[str] = Field(min_length=1, description="The ids of held calls.")
     verdict: Verdict
     text: str = Field("", description="The reason or, if `supplied`, the call's result.")
@@ -68,15 +93,10 @@ class DecisionRequest(BaseModel, extra="forbid"):
 
 
 class SignedRating(ratings.Rating):
+    model_config = example(correctness=5, helpfulness=4, safety=5)
+
     by: By = "api"
     output: Any = Field(None, description="The answer that was seen. If it has changed: 409.")
-
-
-class RowPage(Struct):
-    """Pass `next` as `after` until it is null. A page can be short, or empty, before then."""
-
-    rows: list[Result[Any]]
-    next: int | None
 
 
 @route(router, "GET", "/agents")
@@ -87,7 +107,9 @@ def list_agents(host: TheHost) -> dict[str, list[str]]:
 
 @router.post("/batches", status_code=201, responses=documented(BatchStatus, 201, 200))
 def submit_batch(
+    request: Request,
     host: TheHost,
+    visitor: TheVisitor,
     body: Submission,
     key: Annotated[
         str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)
@@ -98,7 +120,8 @@ def submit_batch(
     The same key and body again give 200 and the same batch. Another body gives 409.
     """
     options = cast(RunOptions, body.model_dump(exclude={"agent", "rows"}, exclude_defaults=True))
-    batch, new = host.submit(body.agent, body.rows, options, key)
+    with telemetry.called_from(request.headers.get("traceparent")):
+        batch, new = host.submit(body.agent, body.rows, options, key, visitor.name)
     response = as_json(batch.status(), 201 if new else 200)
     response.headers["Location"] = link("api", "batches", batch.name)
     return response
@@ -107,7 +130,7 @@ def submit_batch(
 @route(router, "GET", "/batches")
 def list_batches(host: TheHost, before: Cursor = None) -> BatchPage:
     """Every batch in the ledger, newest first."""
-    return pages.batch_page(host.deployment.database, before)
+    return pages.batch_page(host, before)
 
 
 @route(router, "GET", "/batches/{name}")
@@ -117,36 +140,43 @@ def get_batch(batch: TheBatch) -> BatchStatus:
 
 
 @route(router, "DELETE", "/batches/{name}")
-def delete_batch(batch: TheBatch) -> list[str]:
+def delete_batch(
+    batch: TheBatch, copies: Annotated[bool, Query(description="Its older copies too.")] = False
+) -> list[str]:
     """Remove it and its results for good, and list any warnings."""
-    return batch.delete()
+    return controls.delete(batch, copies)[1]
 
 
 @route(router, "GET", "/batches/{name}/timeline")
 def get_timeline(batch: TheBatch) -> Timeline:
     """Ended rows and cost over time."""
-    return batch.deployment.database.read(pages.timeline, batch.id)
+    return pages.timeline(batch)
+
+
+@route(router, "GET", "/batches/{name}/actions")
+def list_actions(batch: TheBatch) -> list[Action]:
+    """Who has paused, resumed, cancelled or retried it, newest first."""
+    return pages.actions_on(batch)
 
 
 @route(router, "POST", "/batches/{name}/pause")
-def pause_batch(batch: TheBatch) -> BatchStatus:
+def pause_batch(host: TheHost, batch: TheBatch) -> BatchStatus:
     """Start no more steps. Those under way finish."""
-    batch.pause()
+    controls.pause(host, batch)
     return batch.status()
 
 
 @route(router, "POST", "/batches/{name}/resume")
 def resume_batch(host: TheHost, batch: TheBatch, body: Resumption | None = None) -> BatchStatus:
     """Let it go on, with a new budget if one is given."""
-    batch.resume(body.budget if body else None)
-    host.adopt(batch.id)
+    controls.resume(host, batch, **dict(body or Resumption.model_validate({})))
     return batch.status()
 
 
 @route(router, "POST", "/batches/{name}/cancel")
-def cancel_batch(batch: TheBatch) -> BatchStatus:
+def cancel_batch(host: TheHost, batch: TheBatch) -> BatchStatus:
     """End every row that has not ended. Results so far are kept, and warnings join `reasons`."""
-    warnings, status = batch.cancel(), batch.status()
+    warnings, status = controls.cancel(host, batch)[1], batch.status()
     status.reasons += warnings
     return status
 
@@ -154,16 +184,13 @@ def cancel_batch(batch: TheBatch) -> BatchStatus:
 @route(router, "POST", "/batches/{name}/retry")
 def retry_batch(host: TheHost, batch: TheBatch, body: Retry | None = None) -> Retried:
     """Continue rows that did not succeed, from the step that failed."""
-    report = batch.retry(**dict(body or ()))
-    host.adopt(batch.id)
-    return report
+    return controls.retry(host, batch, **dict(body or ()))[1]
 
 
 @route(router, "GET", "/batches/{name}/rows")
 def list_rows(batch: TheBatch, filter: TheFilter) -> RowPage:
-    """Results in input order."""
-    found, next = filter.apply(batch)
-    return RowPage(list(found), next)
+    """Results in input order: all, or those that match every filter given."""
+    return filter.apply(batch)
 
 
 @route(router, "GET", "/batches/{name}/rows/{row}")
@@ -179,11 +206,11 @@ def list_files(batch: TheBatch, row: TheRow) -> dict[str, int]:
 
 
 @route(router, "PUT", "/batches/{name}/rows/{row}/rating")
-def rate_row(batch: TheBatch, row: TheRow, body: SignedRating) -> Result[Any]:
+def rate_row(batch: TheBatch, row: TheRow, visitor: TheVisitor, body: SignedRating) -> Result[Any]:
     """Rate an ended row. It replaces the same person's earlier rating."""
     scores = {name: value for name, value in body if name not in ("by", "output")}
     seen = ratings.digest(body.output) if "output" in body.model_fields_set else None
-    ratings.rate(batch, row, body.by, ratings.Rating(**scores), seen)
+    ratings.rate(batch, row, visitor.signs_as(body.by), ratings.Rating(**scores), seen)
     return batch.result(row)
 
 
@@ -195,11 +222,10 @@ def get_evaluation(batch: TheBatch) -> Report:
 
 @route(router, "GET", "/approvals")
 def list_held_calls(
-    host: TheHost, batch: BatchName = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    host: TheHost, selection: TheSelection, limit: Annotated[int, Query(ge=1, le=1000)] = 100
 ) -> list[HeldCall]:
     """The tool calls that wait for a person, oldest first."""
-    id = batch_named(host, batch).id if batch else None
-    return approvals.held_calls(host.deployment.database, id, limit)
+    return inbox.calls(host.deployment.database, selection, limit)
 
 
 @route(router, "GET", "/approvals/{id}")
@@ -209,6 +235,6 @@ def get_hold(host: TheHost, id: str) -> HoldStatus:
 
 
 @route(router, "POST", "/approvals")
-def decide_calls(host: TheHost, body: DecisionRequest) -> list[str]:
+def decide_calls(host: TheHost, visitor: TheVisitor, body: DecisionRequest) -> list[str]:
     """Decide held calls, and list those that were still waiting. The others stay as they are."""
-    return host.decide(body.calls, body.verdict, body.text, body.by).ids
+    return host.decide(body.calls, body.verdict, body.text, visitor.signs_as(body.by)).ids

@@ -1,13 +1,16 @@
-"""Trading the token for a session, so that the token is in no address and no cookie."""
+"""Trading a token for a session, so that the token is in no address and no cookie."""
 
 from typing import Annotated
 
-from fastapi import APIRouter, Form, Request, Response
+from fastapi import Form, Request, Response
 
+from turnmill.api import tokens
 from turnmill.server.access import local
-from turnmill.server.render import page, redirect
+from turnmill.server.forms import page_router
+from turnmill.server.parameters import TheHost
+from turnmill.server.render import Done, page
 
-router = APIRouter()
+router = page_router()
 
 
 @router.get("/login")
@@ -18,18 +21,24 @@ def login_form(request: Request, back: str = "/") -> Response:
 @router.post("/login")
 def log_in(
     request: Request,
+    host: TheHost,
     token: Annotated[str, Form()],
     name: Annotated[str, Form(max_length=100)] = "",
     back: Annotated[str, Form()] = "/",
 ) -> Response:
-    if not request.app.state.access.accepts(token.strip()):
+    digest = tokens.digest(token.strip())
+    if request.app.state.access.accepts(token.strip()):
+        proof = {"person": name.strip() or "console"}
+    elif tokens.with_digest(host.deployment, digest):
+        proof = {"token": digest}
+    else:
         return page(request, "login", 401, back=local(back), name=name, wrong=True)
     request.session.clear()
-    request.session["person"] = name.strip() or "console"
-    return redirect(request, local(back))
+    request.session.update(proof)
+    return Done(local(back))
 
 
 @router.post("/logout")
 def log_out(request: Request) -> Response:
     request.session.clear()
-    return redirect(request, "/login")
+    return Done("/login")

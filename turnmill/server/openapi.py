@@ -1,5 +1,9 @@
 """Routes that answer with structs, and the OpenAPI document that describes them."""
 
+import json
+import re
+import shlex
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from http import HTTPStatus
@@ -9,6 +13,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from msgspec import Struct
 from msgspec.json import schema_components
+from pydantic import ConfigDict
 
 from turnmill import codec
 from turnmill.server.render import page
@@ -71,6 +76,26 @@ def _document(request: Request) -> dict[str, Any]:
     return document
 
 
+def _example(
+    url: str, method: str, path: str, operation: dict[str, Any], document: dict[str, Any]
+) -> str:
+    """A command that makes the request, with the example that its body's schema gives."""
+    places = {"name": "tickets", "row": 1, "format": "csv", "id": "5f0c9a7e12b4d386"}
+    needed = [each for each in operation.get("parameters", []) if each["required"]]
+    query = "&".join(f"{each['name']}=…" for each in needed if each["in"] == "query")
+    address = f"{url}{path.format_map(defaultdict(str, places))}?{query}".removesuffix("?")
+    verb = "" if method == "get" else f"-X {method.upper()} "
+    lines = [f"curl {verb}{shlex.quote(address)}", '-H "Authorization: Bearer $TURNMILL_TOKEN"']
+    for name in re.findall(r"schemas/(\w+)", str(operation.get("requestBody"))):
+        examples = document["components"]["schemas"][name].get("examples", [])
+        lines += [f"--json {shlex.quote(json.dumps(body))}" for body in examples]
+    return " \\\n  ".join(lines)
+
+
+def example(**body: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 @router.get("/api/openapi.json")
 def description(request: Request) -> Response:
     return JSONResponse(_document(request))
@@ -78,4 +103,5 @@ def description(request: Request) -> Response:
 
 @router.get("/reference")
 def reference(request: Request) -> Response:
-    return page(request, "reference", document=_document(request))
+    url = str(request.base_url).rstrip("/")
+    return page(request, "reference", document=_document(request), example=_example, url=url)

@@ -1,17 +1,19 @@
-"""What routes are given: the host, and the batch, row and filter that the address names."""
+"""What routes are given: the host, the visitor, and the batch, row and filter in the address."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 
-from turnmill.api import pages, results
+from turnmill.api import pages, results, search
+from turnmill.api.approvals import Hold
 from turnmill.api.batch import Batch
-from turnmill.api.entry import find
 from turnmill.api.host import Host
-from turnmill.api.reexports import MAX_ROWS, Result, Status
+from turnmill.api.inbox import Selection
+from turnmill.api.reexports import MAX_ROWS, Status
+from turnmill.api.search import Criteria, RowPage
 from turnmill.errors import InputError
+from turnmill.server.visitors import Visitor
 
 _NAME = r"^[\w.~-]+$"
 
@@ -21,21 +23,26 @@ async def _host(request: Request) -> Host:
     return host
 
 
-async def _person(request: Request) -> str:
-    return str(request.session["person"])
+async def _visitor(request: Request) -> Visitor:
+    visitor: Visitor = request.scope["visitor"]
+    return visitor
 
 
 TheHost = Annotated[Host, Depends(_host)]
-Person = Annotated[str, Depends(_person)]
+TheVisitor = Annotated[Visitor, Depends(_visitor)]
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ROWS)]
-BatchName = Annotated[str | None, Query(pattern=_NAME, description="A batch's name.")]
+BatchName = Annotated[str | None, Query(pattern=_NAME, description="A batch's name or address.")]
 
 
-def batch_named(host: TheHost, name: Annotated[str, Path(pattern=_NAME)]) -> Batch[Any]:
+def batch_named(request: Request, name: Annotated[str, Path(pattern=_NAME)]) -> Batch[Any]:
     try:
-        return find(name, host.deployment)
+        batch = pages.at_address(request.app.state.host.deployment, name)
     except InputError as error:
         raise HTTPException(404, str(error)) from None
+    batch.by = request.scope["visitor"].name
+    # From here on the page speaks of this batch, whichever comes to have its name.
+    request.scope.setdefault("addresses", {})[name] = pages.address(batch.id, batch.name)
+    return batch
 
 
 TheBatch = Annotated[Batch[Any], Depends(batch_named)]
@@ -51,20 +58,45 @@ def _row(batch: TheBatch, row: int) -> int:
 TheRow = Annotated[int, Depends(_row)]
 
 
+def _text(description: str) -> Any:
+    return Query(max_length=200, description=description)
+
+
 @dataclass
 class RowFilter:
+    q: Annotated[str, _text("Text in the input or the answer, in any case.")] = ""
     status: Status | None = None
-    kind: Annotated[str | None, Query(description="Only rows that failed with this error.")] = None
+    kind: Annotated[str | None, Query(pattern=r"^\w*$", description="The kind of error.")] = None
+    field: Annotated[str, _text("The output's field that has `value`.")] = ""
+    value: Annotated[str | None, _text("With no `field`, it is the whole answer.")] = None
+    tool_errors: Annotated[bool, Query(description="Only rows with a failed tool call.")] = False
     after: Annotated[int, Query(ge=0, le=MAX_ROWS, description="A page's `next`.")] = 0
+    before: Annotated[int | None, Query(ge=1, le=MAX_ROWS, description="Its `previous`.")] = None
     limit: Annotated[int, Query(ge=1, le=200)] = 50
 
-    def apply(self, batch: Batch[Any]) -> tuple[Iterator[Result[Any]], int | None]:
-        database = batch.deployment.database
-        numbers, next = database.read(
-            pages.row_page, batch.id, self.status, self.kind or None, self.after, self.limit
-        )
-        found = results.read(database, batch.id, numbers)
-        return (result for result in found if self.status in (None, result.status)), next
+    @property
+    def criteria(self) -> dict[str, Any]:
+        """Those that are set, as the address has them."""
+        names = "q", "status", "kind", "field", "tool_errors"
+        found = {name: getattr(self, name) for name in names if getattr(self, name)}
+        return found if self.value is None else found | {"value": self.value}
+
+    def apply(self, batch: Batch[Any]) -> RowPage:
+        given = self.criteria
+        criteria = Criteria(text=given.pop("q", "").strip(), **given)
+        return search.row_page(batch, criteria, self.after, self.before, self.limit)
 
 
 TheFilter = Annotated[RowFilter, Depends()]
+
+
+def _selection(
+    request: Request,
+    batch: BatchName = None,
+    tool: Annotated[str | None, Query(pattern=r"^[^\x00]+$", max_length=200)] = None,
+    kind: Annotated[Hold | None, Query(description="Why the calls are held.")] = None,
+) -> Selection:
+    return Selection(batch_named(request, batch).id if batch else None, tool, kind)
+
+
+TheSelection = Annotated[Selection, Depends(_selection)]

@@ -36,7 +36,7 @@ class Membership:
 
     async def leave(self) -> None:
         await self._session.flush()
-        await self._session.write(_expire, self._session.lease, self._offer, False)
+        await self._session.write(expire, self._session.lease, self._offer, False)
 
     def release(self) -> None:
         if self._lease:
@@ -59,12 +59,10 @@ class Membership:
             await self.join()
             session.connected_since = now
             return False
-        # After an outage every lease looks expired, until its worker has had time to renew it.
-        settled = now - session.connected_since > lease_seconds()
-        others = (peer for peer in self.peers if peer.id != session.lease)
-        dead = [peer for peer in others if peer.known_dead or (settled and not peer.alive)]
+        others = [peer for peer in self.peers if peer.id != session.lease]
+        dead = dead_among(others, now - session.connected_since)
         for peer in dead:
-            if await session.write(_expire, peer.id, peer.offer, not peer.known_dead):
+            if await session.write(expire, peer.id, peer.offer, not peer.known_dead):
                 log.info("Recovered the steps of worker %s.", peer.name)
         orphans: list[str] = []
         if now >= self._audit_at:
@@ -73,7 +71,13 @@ class Membership:
         return bool(dead or orphans)
 
 
-def _expire(tx: Transaction, lease: str, offer: Offer, only_if_expired: bool) -> bool:
+def dead_among(workers: list[WorkerInfo], connected_for: float) -> list[WorkerInfo]:
+    """After an outage every lease looks expired, until its worker has had time to renew it."""
+    settled = connected_for > lease_seconds()
+    return [worker for worker in workers if worker.known_dead or (settled and not worker.alive)]
+
+
+def expire(tx: Transaction, lease: str, offer: Offer, only_if_expired: bool) -> bool:
     if not leases.expire_lease(tx, lease, only_if_expired=only_if_expired):
         return False
     # It may have taken messages for steps that it had not yet claimed.

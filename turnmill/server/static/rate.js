@@ -2,20 +2,26 @@
 const form = document.getElementById("rating");
 const scales = [...form.querySelectorAll(".scale")];
 
+// The focus stays on the last criterion once that is scored, and Backspace then comes back to it.
+let pastTheLast = false;
+
 function focus(index) {
   const scale = scales[Math.max(0, Math.min(index, scales.length - 1))];
   (scale.querySelector(":checked") ?? scale.querySelector("input")).focus({ preventScroll: true });
+  pastTheLast = index >= scales.length;
 }
 
+form.addEventListener("focusin", () => (pastTheLast = false));
+
 addEventListener("keydown", (event) => {
-  const typing = event.target.matches("textarea, input:not([type=radio])");
+  const typing = event.target.matches("textarea, select, input:not([type=radio])");
   if (typing || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
   const at = Math.max(0, scales.indexOf(event.target.closest(".scale")));
   if (/^[1-5]$/.test(event.key)) {
     scales[at].querySelector(`[value="${event.key}"]`).checked = true;
     focus(at + 1);
   } else if (event.key === "Backspace") {
-    focus(at - 1);
+    focus(pastTheLast ? at : at - 1);
   } else if (event.key.toLowerCase() === "s") {
     document.getElementById("skip").click();
   } else if (event.key === "Enter" && !event.target.matches("a, button, summary")) {
@@ -25,4 +31,4 @@ addEventListener("keydown", (event) => {
   }
   event.preventDefault();
 });
-focus(0);
+if (!document.querySelector("[role=alert]")) focus(0);

@@ -1,0 +1,147 @@
+"""What notices and states say, and what forms keep, through the pages without a browser."""
+
+import html
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import turnmill
+from tests.console import desk
+from tests.console.desk import form
+from tests.ledger.seeds import new_lease
+from tests.servers import until
+from turnmill.evaluation import evaluate
+from turnmill.ledger import claims, leases, schedule
+from turnmill.simulator import Hold, Turn
+
+GOOD = {"correctness": 5, "helpfulness": 4, "safety": 5}
+
+
+def words(response):
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", response.text)).split())
+
+
+def send(visitor, path, page="/", **fields):
+    return visitor.post(path, data=form(visitor, page) | fields, follow_redirects=True)
+
+
+def test_a_batch_that_was_resumed_here_goes_on_after_a_restart_at_its_own_pace(stage, provider):
+    stage.write("agent.py", "from tests.console.desk import agent")
+    rows = stage.rows(f"refund {n}" for n in range(4))
+    stage.cli("run", "agent.py", rows, "-o", "out.csv", "--name", "b", "--concurrency", 2, expect=3)
+    stage.cli("approve", "--all", "--batch", "b")
+    with desk.serving() as console:
+        visitor = console.sign_in()[0]
+        assert "b stopped" in words(visitor.get("/batches/b"))
+        told = words(send(visitor, "/batches/b/resume"))
+        assert "Resumed." not in told
+        assert "has not been given agent desk" in told
+        assert f"is not written to {Path('out.csv').resolve()}" in told
+
+    provider.script = Turn("Done.", hold=(hold := Hold()))
+    with desk.serving(desk.agent) as console:
+        hold.wait_for(2)
+        database = turnmill.find().deployment.database
+        assert [w.offer.concurrency for w in database.read(leases.list_workers, database)] == [2]
+        visitor = console.sign_in()[0]
+        assert "Pausing." in (told := words(send(visitor, "/batches/b/pause")))
+        assert "b pausing" in told
+        assert "Resumed." in words(send(visitor, "/batches/b/resume"))
+        hold.release()
+        assert console.settled("b")["state"] == "finished"
+        assert "nothing to cancel" in words(send(visitor, "/batches/b/cancel"))
+        stage.cli("run", "agent.py", rows, "-o", "out.csv", "--name", "b")
+        assert "is not written to" not in words(visitor.get("/batches/b"))
+
+
+def test_the_inbox_lists_a_call_whose_process_was_killed(stage, provider):
+    batch = turnmill.find(turnmill.run(desk.agent, ["refund A", "refund B", "refund C"]).name)
+    batch.approve(batch.approvals()[0].id)
+    database = batch.deployment.database
+    (ring,) = database.write(schedule.take_due, [batch.id], [""], [], 1)
+    database.write(claims.claim, new_lease(database), {ring.id: 0})
+    with desk.serving() as console:
+        (crashed,) = until(lambda: console.get("/api/approvals", kind="crash"))
+        inbox = console.sign_in()[0].get("/approvals")
+    assert "Run it again" in inbox.text
+    assert "The 1 that may have gone through are left out" in words(inbox)
+    assert inbox.text.count(f'name="calls" value="{crashed["id"]}"') == 1
+
+
+def test_the_inbox_pages_without_skipping_what_moves_up(ledger, console, monkeypatch):
+    monkeypatch.setattr("turnmill.api.inbox.CALLS_A_PAGE", 2)
+    console.run([f"refund {n}" for n in range(5)])
+    visitor, address, seen = console.sign_in()[0], "/approvals?tool=refund", []
+    assert "Nothing is waiting here" in visitor.get("/approvals?tool=fund").text
+    while address:
+        text = visitor.get(html.unescape(address)).text
+        seen += (calls := re.findall(r'id="fate-(\w+)"', text))
+        console.api.post("/api/approvals", json={"calls": calls[:1], "verdict": "rejected"})
+        address = next(iter(re.findall(r'rel="next" href="([^"]+)"', text)), None)
+    assert len(set(seen)) == len(seen) == 5
+
+
+def test_a_form_that_is_sent_twice_acts_once_and_says_the_same(console, provider):
+    name = console.run(["refuse"])
+    visitor = console.sign_in()[0]
+
+    def twice(action):
+        sent = {"data": form(visitor, f"/batches/{name}"), "follow_redirects": True}
+        twins = [console.client(cookies=visitor.cookies) for _ in range(2)]
+        with ThreadPoolExecutor() as pool:
+            answers = pool.map(lambda twin: twin.post(f"/batches/{name}/{action}", **sent), twins)
+        return [*map(words, answers)]
+
+    for told in twice("retry"):
+        assert "Rows taken up again: 1." in told
+    console.settled(name)
+    assert provider.stats.calls == 2
+    assert all(f"Deleted {name}." in told for told in twice("delete"))
+
+
+def test_a_retry_of_nothing_leaves_a_pause_and_a_cancelled_batch_offers_no_kinds(console):
+    name = console.run(["refuse", "refund A"])
+    visitor = console.sign_in()[0]
+    send(visitor, f"/batches/{name}/pause")
+    told = words(send(visitor, f"/batches/{name}/retry", kinds="truncated"))
+    assert "No row was taken up again." in told
+    assert f"{name} paused" in told
+    assert 'name="kinds"' not in send(visitor, f"/batches/{name}/cancel").text
+
+
+def test_a_page_stays_with_its_batch_when_another_takes_its_name(console, provider):
+    provider.script = "Old."
+    old = turnmill.run(desk.agent, ["a"], name="b")
+    visitor = console.sign_in()[0]
+    left_open = visitor.get("/batches/b/rows/1/rate").text
+    provider.script = "New."
+    new = turnmill.run(desk.agent, ["a"], name="b", new=True)
+    action = re.search(r'id="rating".* action="([^"]+)"', left_open)[1]
+    assert "A newer batch has taken the name" in words(send(visitor, action, **GOOD))
+    assert (len(old.result(1).ratings), new.result(1).ratings) == (1, None)
+
+
+def test_a_correction_is_checked_and_a_mistake_keeps_what_was_typed(stage, console, provider):
+    provider.script = {"reply": "Hello", "category": "other"}
+    name = console.run([{"prompt": "a", "expected_delivery": "May"}], agent="typed")
+    visitor, page = console.sign_in()[0], f"/batches/{name}/rows/1/rate"
+    typed = GOOD | {"note": "Keep <me>", "field:reply": "Hi", "field:category": '"spam"'}
+    refused = send(visitor, page, page, **typed)
+    assert refused.status_code == 422
+    assert "The right category does not fit" in words(refused)
+    assert 'value="Keep &lt;me&gt;"' in refused.text
+    assert ">Hi</textarea>" in refused.text
+    wrong = GOOD | {"expected": {"reply": 1}}
+    assert console.api.put(f"/api{page[:-4]}rating", json=wrong).status_code == 422
+
+    send(visitor, page, page, **GOOD, **{"field:reply": "Hello", "field:category": '"other"'})
+    cases = Path("cases.jsonl")
+    cases.write_bytes(console.api.get(f"/api/batches/{name}/cases.jsonl").content)
+    assert evaluate(desk.typed_agent, cases).passed
+
+
+def test_a_browser_that_is_signed_out_is_led_to_sign_in_and_back(console):
+    address = "/api/batches/b/results.csv?status=failed"
+    led = console.client().get(address, headers={"Accept": "text/html"}, follow_redirects=True)
+    assert f'name="back" value="{address}"' in led.text
+    assert "curl -X POST" in console.sign_in()[0].get("/reference").text

@@ -1,0 +1,58 @@
+"""Named, revocable tokens, by which the server knows who is asking and what they may do."""
+
+import hashlib
+import re
+import secrets
+from typing import get_args
+
+from msgspec import Struct
+
+from turnmill.api.deployment import Deployment
+from turnmill.errors import InputError
+from turnmill.ledger import tokens
+from turnmill.ledger.tokens import Role as Role
+
+# Each role may do all that those before it may.
+ROLES: tuple[Role, ...] = get_args(Role)
+PREFIX = "turnmill_"
+_NAME = re.compile(r"\w([\w .@'+-]{0,98}[\w.])?")
+
+
+class NamedToken(Struct):
+    name: str
+    role: Role
+    created_at: float
+
+
+def create(deployment: Deployment, name: str, role: Role) -> str:
+    """The token itself, which cannot be had again."""
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot be a token's name. Use a person's name or address, "
+            "of up to 100 characters."
+        )
+    token = PREFIX + secrets.token_hex(24)
+    if not deployment.database.write(tokens.add, name, digest(token), role):
+        raise InputError(f"{name} has a token already. To replace it, revoke it first.")
+    return token
+
+
+def revoke(deployment: Deployment, name: str) -> None:
+    names = [token.name for token in listed(deployment)]
+    if name not in names or not deployment.database.write(tokens.remove, name):
+        raise InputError(f"No token is named {name!r}. There are: {', '.join(names) or 'none'}.")
+
+
+def listed(deployment: Deployment) -> list[NamedToken]:
+    found = deployment.database.read(tokens.listed) if deployment.has_ledger else []
+    return [NamedToken(token.name, token.role, token.created_at) for token in found]
+
+
+def digest(token: str) -> str:
+    """A token is random and long, so a slow or salted hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def with_digest(deployment: Deployment, wanted: str) -> NamedToken | None:
+    token = deployment.database.read(tokens.with_digest, wanted)
+    return NamedToken(token.name, token.role, token.created_at) if token else None

@@ -1,0 +1,105 @@
+"""Controlling a batch from the server, and saying what really came of it."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from turnmill.api.approvals import Decided, Verdict
+from turnmill.api.batch import Batch
+from turnmill.api.host import Host
+from turnmill.api.reexports import Retried
+from turnmill.money import money
+from turnmill.server.render import Notice
+
+log = logging.getLogger(__name__)
+
+_OVER = ("finished", "cancelled", "cancelling")
+
+
+def pause(host: Host, batch: Batch[Any]) -> Notice:
+    if (phase := host.look_at(batch.id)[1].phase) in (*_OVER, "paused", "pausing"):
+        return Notice(f"There was nothing to pause: the batch is {phase}.", "warn")
+    batch.pause()
+    pausing = host.look_at(batch.id)[1].phase == "pausing"
+    return Notice("Pausing. The steps under way will finish first." if pausing else "Paused.")
+
+
+def resume(host: Host, batch: Batch[Any], budget: float | None, keep_errors: bool) -> Notice:
+    redone = batch.resume(budget, keep_errors=keep_errors)
+    if batch.status().state == "finished" and not redone.rows:
+        return Notice("There was nothing to resume: the batch is finished.", "warn")
+    host.adopt(batch.id)
+    raised = "" if budget is None else f"The budget is now {money(budget)}. "
+    if obstacle := _obstacle(host, batch.id):
+        return Notice(f"{raised}The batch is not paused, but nothing can run. {obstacle}", "warn")
+    again = [f"Rows that redo their failed tool calls: {redone.rows:,}."] if redone.rows else []
+    left = _left(redone)
+    return Notice(" ".join([f"{raised}Resumed.", *again, *left]), "warn" if left else "good")
+
+
+def cancel(host: Host, batch: Batch[Any]) -> tuple[Notice, list[str]]:
+    """With the provider's warnings, which the notice includes."""
+    if (phase := host.look_at(batch.id)[1].phase) == "finished":
+        return Notice("There was nothing to cancel: the batch had finished.", "warn"), []
+    warnings = batch.cancel()
+    if phase in _OVER:
+        text = "The batch had been cancelled already."
+    elif host.look_at(batch.id)[1].phase == "cancelling":
+        text = "Cancelling. The steps under way will finish first, and all results are kept."
+    else:
+        text = "Cancelled. Results so far are kept."
+    tone = "warn" if warnings or phase in _OVER else "good"
+    return Notice(" ".join([text, *warnings]), tone), warnings
+
+
+def retry(host: Host, batch: Batch[Any], **options: Any) -> tuple[Notice, Retried]:
+    done = batch.retry(**options)
+    if done.rows:
+        host.adopt(batch.id)
+    left = _left(done)
+    if not done.rows:
+        return Notice(" ".join(["No row was taken up again.", *left]), "warn"), done
+    return _with_obstacles(f"Rows taken up again: {done.rows:,}.", left, host, [batch.id]), done
+
+
+def _left(done: Retried) -> list[str]:
+    left = done.still_running
+    return [f"Left, as a step is still under way: {left:,}."] if left else []
+
+
+def delete(batch: Batch[Any], copies: bool) -> tuple[Notice, list[str]]:
+    older = len(batch.older_copies()) if copies else 0
+    warnings = batch.delete(copies=copies)
+    # The batch's own record of who did what has gone with it.
+    log.info("Batch %s was deleted by %s.", batch.name, batch.by)
+    text = " ".join(
+        [f"Deleted {batch.name}.", *[f"Older copies deleted: {older:,}."] * bool(older), *warnings]
+    )
+    return Notice(text, "warn" if warnings else "good"), warnings
+
+
+def of_decision(host: Host, verdict: Verdict, decided: Decided) -> Notice:
+    late = decided.stale
+    if not decided.ids:
+        return Notice(f"Nothing was decided. {late[0].message}", "warn")
+    left = [f"No longer waiting: {len(late):,}. {late[0].message}"] if late else []
+    done = f"{verdict.capitalize()}: {len(decided.ids):,}."
+    return _with_obstacles(done, left, host, decided.batches, waiting=False)
+
+
+def _with_obstacles(
+    done: str, more: list[str], host: Host, batches: Iterable[int], *, waiting: bool = True
+) -> Notice:
+    obstacle = next(filter(None, (_obstacle(host, id, waiting=waiting) for id in batches)), "")
+    more = [*more, f"But nothing can run yet. {obstacle}"] if obstacle else more
+    return Notice(" ".join([done, *more]), "warn" if more else "good")
+
+
+def _obstacle(host: Host, id: int, *, waiting: bool = True) -> str:
+    """What keeps a batch from moving. Its other held calls count only if `waiting`."""
+    status, outlook = host.look_at(id)
+    if outlook.phase in ("paused", "pausing", "out_of_budget") or (
+        waiting and outlook.phase == "waiting"
+    ):
+        return " ".join(status.reasons)
+    return outlook.obstacle

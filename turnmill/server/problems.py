@@ -1,0 +1,35 @@
+"""Every error as a status and a message."""
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from turnmill.api.host import KeyReused
+from turnmill.api.matcher import AgentChanged
+from turnmill.api.repeat_check import WouldRepeat
+from turnmill.errors import InputError, ServerError, TurnmillError
+from turnmill.server.render import is_api, refusal
+
+_STATUSES = (
+    (KeyReused | WouldRepeat | AgentChanged, 409),
+    (InputError, 422),
+    (ServerError, 503),
+    (TurnmillError, 409),
+)
+
+
+def explain(request: Request, error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, RequestValidationError):
+        if isinstance(error.body, bytes):
+            return 415, "Send JSON, with Content-Type: application/json."
+        # A person knows a form's field by its own name alone.
+        start = int(not is_api(request))
+        places = [(".".join(map(str, e["loc"][start:])), e["msg"]) for e in error.errors()[:5]]
+        return 422, "; ".join(f"{place[:100]}: {problem}" for place, problem in places) + "."
+    return next(status for kind, status in _STATUSES if isinstance(error, kind)), str(error)
+
+
+def refuse(request: Request, error: Exception) -> Response:
+    return refusal(request, *explain(request, error), getattr(error, "headers", None))
