@@ -204,6 +204,13 @@ def test_doubtful_rows_are_kept_and_pointed_out(save, name):
 
 
 @every_format
+def test_a_line_of_units_is_pointed_out(save, name):
+    rows = read_rows(save(name, [["item", "mass"], ["", "kg"], ["tea", "2"]]), ["mass"])
+    assert len(list(rows)) == 2
+    assert "2 looks like units" in rows.notes[0]
+
+
+@every_format
 @pytest.mark.parametrize("grid", [[], [HEADER]])
 def test_a_file_without_rows_is_refused(save, name, grid):
     with pytest.raises(InputError, match="holds no rows"):

@@ -2,6 +2,7 @@
 
 import struct
 from datetime import date
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -9,6 +10,7 @@ import xlsxwriter
 
 import turnmill
 from turnmill import Agent, Pipeline
+from turnmill.agents.prompts import Prompt
 from turnmill.errors import InputError
 from turnmill.rows import read_rows
 
@@ -40,6 +42,16 @@ def test_a_bare_field_shows_what_the_sheet_shows_and_the_row_keeps_the_number(st
     batch.export("out.xlsx")
     cells = openpyxl.load_workbook("out.xlsx").active[2][:3]
     assert [cell.number_format for cell in cells] == ["00000", "0%", "yyyy-mm-dd"]
+
+
+@pytest.mark.parametrize("name", ["formats.ods", "formats.xls"])
+def test_other_workbooks_have_formats_too(unconfined, name):
+    """LibreOffice saved these."""
+    prompt = Prompt("{zip} {off} {price} {phone}", "a")
+    first, second = read_rows(Path(__file__).with_name(name), prompt.fields)
+    assert prompt.fill(first.data) == "02134 15% (1,234.50 €) (555) 123-4567"
+    assert first.types == second.types
+    assert first.types["day"].number_format.replace("\\", "") == "dd/mm/yyyy"
 
 
 def test_a_formula_with_no_saved_value_is_named(unconfined, book):

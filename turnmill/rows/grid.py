@@ -1,10 +1,12 @@
 """Rows from a grid of cells, in text or on a sheet: find the header, then name the cells."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from turnmill.codec import Json
 from turnmill.rows.columns import distinct, find_column, fold, require_columns, spellings, tidy
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
@@ -12,6 +14,7 @@ from turnmill.rows.values import MAX_COLUMNS, too_wide
 
 HEAD_ROWS = 50
 _TOTALS = ("total", "totals", "grand total", "sum")
+_UNIT = re.compile(r"\D{1,8}")
 Cells = Sequence[Any]
 
 
@@ -84,7 +87,7 @@ def name_cells(source: Source, rows: Iterator[tuple[str, Cells]], header: int) -
     # A column without a title is most often a trailing separator or a margin.
     untitled = [name for name, title in zip(names, titles, strict=True) if is_blank([title])]
     named = [find_column(dict.fromkeys(names), name) or name for name in source.wanted]
-    last = None
+    first = last = None
     for place, cells in rows:
         if is_blank(cells):
             continue
@@ -95,9 +98,21 @@ def name_cells(source: Source, rows: Iterator[tuple[str, Cells]], header: int) -
         for name in untitled:
             if data.get(name) == "":
                 del data[name]
+        if last and last is first and _gives_units(last.data, data):
+            source.notes.append(f"{last.place} looks like units, and is a row like any other.")
         yield (last := Row(data, place))
+        first = first or last
     if last and any(fold(str(cell)).rstrip(":") in _TOTALS for cell in last.data.values()):
         source.notes.append(f"{last.place} looks like a total, and is a row like any other.")
+
+
+def _gives_units(row: Json, below: Json) -> bool:
+    """Whether a sparse row has only a short word, such as "kg", over each of some numbers."""
+    filled = {name: str(cell) for name, cell in row.items() if str(cell).strip()}
+    return len(filled) < len(row) and all(
+        _UNIT.fullmatch(cell) and str(below.get(name, ""))[-1:].isdigit()
+        for name, cell in filled.items()
+    )
 
 
 def _names(titles: list[str]) -> list[str]:

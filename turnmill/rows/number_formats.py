@@ -60,6 +60,14 @@ _DIGITS = ("0", "#", "?")
 _EXACT = Context(prec=1000, rounding=ROUND_HALF_UP)
 
 
+class RowStyles(NamedTuple):
+    """What a sheet says of a row besides its values. Rows and columns count from 0."""
+
+    row: int
+    formats: dict[int, str]
+    uncalculated: list[int]
+
+
 class _Section(NamedTuple):
     condition: tuple[str, float] | None
     tokens: list[str]

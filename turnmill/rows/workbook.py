@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, BinaryIO
-from xml.etree.ElementTree import ParseError
-from xml.parsers.expat import ExpatError
 
 from python_calamine import (
     CalamineError,
@@ -27,10 +25,12 @@ from turnmill.errors import InputError
 from turnmill.rows.cell_types import PLAIN, CellType
 from turnmill.rows.columns import find_column, fold, listing
 from turnmill.rows.grid import HEAD_ROWS, is_blank, likely_header, name_cells, named_header
+from turnmill.rows.number_formats import RowStyles
+from turnmill.rows.ods_styles import read_ods_styles
 from turnmill.rows.records import FormattedValues, Row
-from turnmill.rows.sheet_styles import RowStyles, read_styles
 from turnmill.rows.source import Source
 from turnmill.rows.values import to_row
+from turnmill.rows.xlsx_styles import read_xlsx_styles
 
 MAX_UNPACKED_BYTES = 1_000_000_000
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
@@ -53,11 +53,10 @@ def read_workbook(source: Source, file: BinaryIO) -> Iterator[Row]:
             with CalamineWorkbook.from_object(file.name if archive else file) as book:
                 sheet = _choose_sheet(source, book)
             if sheet is not None:
-                styles = read_styles(archive, sheet.name) if archive else iter(())
-                yield from _rows(source, sheet, styles)
+                yield from _rows(source, sheet, _styles(source, file, archive, sheet.name))
     except PasswordError:
         raise InputError(f"{source.label} has a password. Save a copy without it.") from None
-    except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError, ExpatError) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{source.label} cannot be read as a workbook ({error}). Save the sheet as CSV."
         ) from None
@@ -89,6 +88,27 @@ def _is_encrypted(file: BinaryIO) -> bool:
         return False
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(_ENCRYPTED) >= 0
+
+
+def _styles(
+    source: Source, file: BinaryIO, archive: zipfile.ZipFile | None, sheet: str
+) -> Iterator[RowStyles]:
+    try:
+        if archive is None:
+            from turnmill.rows.xls_styles import read_xls_styles
+
+            yield from read_xls_styles(file, sheet)
+        elif "content.xml" in archive.namelist():
+            yield from read_ods_styles(archive, sheet)
+        else:
+            yield from read_xlsx_styles(archive, sheet)
+    except MemoryError:
+        raise
+    except Exception as error:  # Exporters damage styles in many ways, and the values are sound.
+        source.notes.append(
+            f"The number formats of {source.label} cannot be read ({error}), so its numbers are "
+            "shown plain."
+        )
 
 
 def _rows(source: Source, sheet: CalamineSheet, styles: Iterator[RowStyles]) -> Iterator[Row]:

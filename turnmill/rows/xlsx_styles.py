@@ -5,26 +5,17 @@ import re
 import zipfile
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import NamedTuple
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from turnmill.rows.number_formats import BUILT_IN
+from turnmill.rows.number_formats import BUILT_IN, RowStyles
 
 _BLOCK = 1 << 16
 _FORMULA = re.compile(rb"[<:]f[ >/]")
 _CALCULATED = re.compile(rb"</f><v>(?!0<)")
 
 
-class RowStyles(NamedTuple):
-    """Rows and columns count from 0."""
-
-    row: int
-    formats: dict[int, str]
-    uncalculated: list[int]
-
-
-def read_styles(archive: zipfile.ZipFile, sheet: str) -> Iterator[RowStyles]:
+def read_xlsx_styles(archive: zipfile.ZipFile, sheet: str) -> Iterator[RowStyles]:
     """The sheet's rows in order, or none if there is nothing to tell."""
     parts = {name.replace("\\", "/").lower(): name for name in archive.namelist()}
 
