@@ -50,7 +50,7 @@ def write_inputs(folder: Path, count: int) -> None:
         csv.writer(text).writerows([header, *rows])
     with (folder / "rows.jsonl").open("w") as text:
         text.writelines(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows)
-    with (folder / "rows.workbook_writer").open("wb") as file:
+    with (folder / "rows.xlsx").open("wb") as file:
         write_workbook(file, Table(header, [str] * 3, iter(rows)))
     columns = dict(zip(header, zip(*rows, strict=True), strict=True))
     pyarrow.parquet.write_table(pyarrow.table(columns), folder / "rows.parquet")
