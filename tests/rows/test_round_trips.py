@@ -1,6 +1,7 @@
 """The user's table comes back as it went in."""
 
 import csv
+import math
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -130,6 +131,15 @@ def test_parquet_keeps_its_extension_types(tmp_path):
     pq.write_table(table, tmp_path / "in.pq")
     after = pq.read_table(through(tmp_path / "in.pq", tmp_path / "out.parquet"))
     assert after.select(table.column_names).equals(pq.read_table(tmp_path / "in.pq"))
+
+
+def test_no_parquet_type_stops_an_export(tmp_path):
+    schema = pa.schema(
+        [pa.field("id", pa.float64(), False), ("by", pa.map_(pa.bool_(), pa.int8()))]
+    )
+    pq.write_table(pa.table([[math.nan], [[(True, 1)]]], schema=schema), tmp_path / "in.pq")
+    [row] = pq.read_table(through(tmp_path / "in.pq", tmp_path / "out.parquet")).to_pylist()
+    assert math.isnan(row["id"]) and row["by"] == '{"True":1}'
 
 
 def test_types_cross_between_formats(tmp_path):

@@ -12,6 +12,7 @@ import turnmill
 from turnmill import Agent, Pipeline
 from turnmill.agents.prompts import Prompt
 from turnmill.errors import InputError
+from turnmill.evaluation import replay
 from turnmill.rows import read_rows
 
 
@@ -39,6 +40,7 @@ def test_a_bare_field_shows_what_the_sheet_shows_and_the_row_keeps_the_number(st
         batch = turnmill.run(each, path)
         assert batch.result(1).output == "02134 15% 0.15 2025-03-04"
         assert batch.result(1).input == {"zip": 2134, "off": 0.15, "day": "2025-03-04"}
+        assert not replay(each, batch.name).divergences
     batch.export("out.xlsx")
     cells = openpyxl.load_workbook("out.xlsx").active[2][:3]
     assert [cell.number_format for cell in cells] == ["00000", "0%", "yyyy-mm-dd"]

@@ -14,7 +14,6 @@ class Intake:
     def __init__(self, agent: AnyAgent[Any]) -> None:
         self._agent = agent
         prompts = [each.prompt for path, each in agent.walk() if not path.endswith(SUMMARISER)]
-        self._has_members = len(prompts) > 1
         # What a function reads cannot be known.
         known = all(isinstance(prompt.source, str) for prompt in prompts)
         fields = {field for prompt in prompts for field in prompt.fields}
@@ -31,7 +30,7 @@ class Intake:
                 self._require_content(row)
         except (BadRow, UnusableFile) as error:
             return Opening("", problem=str(error)), {}
-        if isinstance(row.data, FormattedValues) and self._has_members:
+        if isinstance(row.data, FormattedValues):
             opening.formats = row.data.formats
         contents = {}
         for file in files:

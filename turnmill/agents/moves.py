@@ -35,7 +35,7 @@ class Opening(Struct, omit_defaults=True):
     history: list[Said] = []
     attachments: list[tuple[str, str]] = []
     problem: str | None = None
-    # A sheet's number formats, by column, for the prompts of a team's members.
+    # A sheet's number formats, by column, for prompts that are rendered from the stored row.
     formats: dict[str, str] = {}
 
 

@@ -21,7 +21,7 @@ from turnmill.ledger.reports import Family
 from turnmill.ledger.work import ChildResult, History, Record
 from turnmill.orchestrator.replay import Replay, recorded_move
 from turnmill.providers import Model, wire_format
-from turnmill.rows import Result
+from turnmill.rows import FormattedValues, Result
 from turnmill.tools import Tool, ToolError, ToolResult
 
 # Ends that befall a run, whatever its code would have done next.
@@ -72,7 +72,7 @@ class Recording:
         result, root = self._result, next(iter(self._family.members))
         recorded = codec.decode(self._family.opening, Opening)
         try:
-            text = self._members[""].open(result.input).text
+            text = self._members[""].open(FormattedValues(result.input, recorded.formats)).text
         except BadRow:
             text = ""
         yield from self._same(root, "prompt", recorded.text, text)

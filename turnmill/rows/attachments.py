@@ -1,10 +1,10 @@
 """The images and PDFs that a row names, from one folder and nowhere else."""
 
-import io
 import json
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from turnmill.errors import InputError
@@ -103,8 +103,8 @@ def _load(root: Path, name: str, room: int) -> Media:
         raise UnusableFile(
             f"{subject} is not a PNG, JPEG, GIF, WebP or PDF file. Convert it to one."
         )
-    if kind == "application/pdf":
-        _check_pdf(data, subject)
+    if kind == "application/pdf" and (flaw := _flaw_in_pdf(path, path.stat().st_mtime_ns)):
+        raise UnusableFile(f"{subject} {flaw}")
     return Media(kind, data)
 
 
@@ -112,15 +112,17 @@ def media_type(start: bytes) -> str | None:
     return next((kind for kind, signature in _SIGNATURES.items() if signature.match(start)), None)
 
 
-def _check_pdf(data: bytes, subject: str) -> None:
+@lru_cache(64)
+def _flaw_in_pdf(path: Path, version: int) -> str | None:
+    """Cached, since every row may attach the same handbook."""
     from pypdf import PdfReader
-    from pypdf.errors import FileNotDecryptedError
+    from pypdf.errors import DependencyError, FileNotDecryptedError
 
     try:
-        pages = len(PdfReader(io.BytesIO(data)).pages)
+        return None if PdfReader(path).pages else "is a PDF with no pages."
+    except DependencyError:
+        return None  # It is only restricted, by a cipher that is not installed.
     except FileNotDecryptedError:
-        raise UnusableFile(f"{subject} has a password. Save a copy without it.") from None
+        return "has a password. Save a copy without it."
     except Exception as error:  # A damaged file can make pypdf raise nearly anything.
-        raise UnusableFile(f"{subject} is a damaged PDF ({error}). Save it again.") from None
-    if not pages:
-        raise UnusableFile(f"{subject} is a PDF with no pages.")
+        return f"is a damaged PDF ({error}). Save it again."

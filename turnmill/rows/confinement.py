@@ -24,7 +24,8 @@ BYTES_PER_FILE_BYTE = 50
 
 Reader = Callable[[Source, BinaryIO], Iterator[Row]]
 
-_START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it.serve()"
+# This process's path comes last, since it begins with the folder of the user's agent.
+_START = f"import sys; sys.path += sys.argv[1:]; import {__name__} as it; it.serve()"
 # Thread pools and Arrow's own allocator set aside memory that they never use, and it would count.
 _FRUGAL = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 

@@ -30,8 +30,6 @@ class Unreachable(InputError):
 
 def open_engine(url: str) -> sa.Engine:
     label = without_secrets(url)
-    if url.lower().startswith(("http://", "https://")):
-        raise InputError(f"{label}: turnmill does not use web addresses. Download the file first.")
     try:
         address = sa.make_url(re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url))
         if "@" in (address.host or ""):

@@ -22,12 +22,12 @@ class Destination:
     def of(
         cls, out: str | os.PathLike[str], into: str | None = None, flatten: bool = False
     ) -> "Destination":
-        label = places.without_secrets(os.fspath(out))
+        place, label = places.pin(out), places.without_secrets(os.fspath(out))
         if places.is_database(label) and not into:
             raise InputError(f"{label} is a database. Name a file for the results.")
         if into and not places.is_database(label):
             raise InputError(f"{label} is not a database URL, so it has no tables. Drop --into.")
-        return cls(label, places.pin(out), into, flatten)
+        return cls(label, place, into, flatten)
 
     def __str__(self) -> str:
         if self.into:

@@ -1,5 +1,6 @@
 """Results as Parquet. A column that came from Parquet keeps its type, and others get the best."""
 
+import math
 import pickle
 import re
 import tempfile
@@ -35,19 +36,19 @@ def write_parquet(file: BinaryIO, table: Table, arrow: bytes | None) -> None:
     declared = {it.name: it for it in pa.ipc.read_schema(pa.py_buffer(arrow))} if arrow else {}
     # The schema comes first in a file but depends on the last row, so the rows wait on disk.
     with tempfile.TemporaryFile() as spool:
-        surveys = [_Survey(kind) for kind in table.kinds]
+        surveys = list(map(_Survey, table.kinds, map(declared.get, table.header)))
         for cells in table.rows:
             pickle.dump(cells, spool)
         for columns in _groups(spool):
             for survey, column in zip(surveys, columns, strict=True):
                 survey.add(column)
         schema = pa.schema(
-            declared.get(name) or pa.field(codec.printable(name), survey.arrow_type())
+            survey.declared or pa.field(codec.printable(name), survey.arrow_type())
             for name, survey in zip(table.header, surveys, strict=True)
         )
         with pq.ParquetWriter(file, schema) as writer:
             for columns in _groups(spool):
-                arrays = list(map(_array, columns, schema.types))
+                arrays = list(map(_array, columns, schema))
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
 
 
@@ -65,12 +66,19 @@ def _groups(spool: IO[bytes]) -> Iterator[list[tuple[Any, ...]]]:
 class _Survey:
     """Finds the narrowest type that holds every value of a column exactly."""
 
-    def __init__(self, kind: type | None) -> None:
+    def __init__(self, kind: type | None, declared: Any) -> None:
+        self.declared = declared
         self._kinds = {kind} if kind else set()
         self._largest = self._digits = self._scale = 0
         self._zoned: set[bool] = set()
 
     def add(self, column: tuple[Any, ...]) -> None:
+        try:
+            if self.declared:
+                _array(column, self.declared)
+        except (pa.ArrowException, ValueError, TypeError, AttributeError, OverflowError):
+            # A type that cannot be built from JSON must not keep the results from being written.
+            self.declared = None
         kinds = set(map(type, column))
         self._kinds |= kinds
         if int in kinds:
@@ -97,9 +105,8 @@ class _Survey:
         return _TYPES.get(kind, pa.string())
 
 
-def _array(column: tuple[Any, ...], kind: Any) -> Any:
-    convert = _converter(kind)
-    values = [None if cell is None else convert(cell) for cell in column]
+def _array(column: tuple[Any, ...], field: Any) -> Any:
+    values, kind = list(map(_nullable(field), column)), field.type
     stored = _storage(kind)
     array = pa.array(values, stored)
     return array if stored == kind else array.cast(kind)
@@ -120,14 +127,14 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     if _storage(kind) != kind:
         return _converter(_storage(kind))
     if types.is_struct(kind):
-        fields = {field.name: _nullable(field.type) for field in kind}
+        fields = {field.name: _nullable(field) for field in kind}
         return lambda value: {name: convert(value.get(name)) for name, convert in fields.items()}
     if types.is_map(kind):
-        key, item = _converter(kind.key_type), _nullable(kind.item_type)
+        key, item = _converter(kind.key_type), _nullable(kind.item_field)
         numeric = types.is_integer(kind.key_type)
         return lambda value: [(int(k) if numeric else key(k), item(v)) for k, v in value.items()]
     if types.is_nested(kind):
-        item = _nullable(kind.value_type)
+        item = _nullable(kind.value_field)
         return lambda values: list(map(item, values))
     if types.is_timestamp(kind) or types.is_duration(kind):
         return lambda value: _ticks(value, kind)
@@ -140,9 +147,11 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     return lambda value: restore(value, text)
 
 
-def _nullable(kind: Any) -> Callable[[Any], Any]:
-    convert = _converter(kind)
-    return lambda value: None if value is None else convert(value)
+def _nullable(field: Any) -> Callable[[Any], Any]:
+    convert = _converter(field.type)
+    # Where there can be no null, JSON's stands for NaN.
+    missing = math.nan if pa.types.is_floating(field.type) and not field.nullable else None
+    return lambda value: missing if value is None else convert(value)
 
 
 def _ticks(value: Any, kind: Any) -> Any:

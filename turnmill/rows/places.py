@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from turnmill.errors import InputError
+
 STANDARD = "-"
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
 _STORES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl")
@@ -27,6 +29,11 @@ def pin(place: str | os.PathLike[str]) -> str:
     place = os.fspath(place)
     if is_path(place):
         return str(Path(os.path.expanduser(place)).absolute())  # noqa: PTH111  Path's raises on ~x.
+    if place.lower().startswith(("http://", "https://", "ftp://", "file://")):
+        raise InputError(
+            f"{place.partition('?')[0]} is not a path, an object store or a database. "
+            "Name a file on this machine."
+        )
     if found := re.fullmatch(r"(sqlite[\w+]*:///)([^/:].*)", place):
         return f"{found[1]}{pin(found[2])}"
     return place

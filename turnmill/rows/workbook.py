@@ -150,7 +150,8 @@ def _styled(source: Source, row: Row, styles: RowStyles, margin: int) -> Row:
         # Without fields, the prompt is a function, which may read any column.
         if needed := [key for key in unknown if key in wanted or not wanted]:
             problem = f"The formula in {listing(needed)} has no saved value. {_RECALCULATE}"
-    data = FormattedValues(row.data, formats) if formats else row.data
+    numbers = {key: code for key, code in formats.items() if type(row.data[key]) in (int, float)}
+    data = FormattedValues(row.data, numbers) if numbers else row.data
     return Row(data, row.place, types, problem=problem)
 
 
