@@ -60,3 +60,11 @@ def test_a_mistake_costs_nothing(stage, ask, arguments, message):
     model = stage.simulate(["done"])
     assert message in ask(*arguments, expect=2).err
     assert model.stats.calls == 0
+
+
+def test_with_a_key_only_changed_rows_are_asked_again(stage, ask):
+    model = stage.simulate(lambda asked: asked.prompt)
+    ask("Say {Body}", "--key", "ID")
+    stage.write("sheet.csv", "ID,Body\n2,Lovely\n1,It works now\n")
+    ask("Say {Body}", "--key", "ID")
+    assert (answers("output"), model.stats.calls) == ([["Say Lovely"], ["Say It works now"]], 3)

@@ -17,6 +17,7 @@ from moto.server import ThreadedMotoServer
 import turnmill
 from turnmill import Agent, Pipeline, tool
 from turnmill.errors import InputError
+from turnmill.evaluation import replay
 from turnmill.rows import read_rows
 from turnmill.rows.places import without_secrets
 from turnmill.simulator import call
@@ -140,6 +141,17 @@ def test_each_document_in_a_folder_is_a_row(folder, agent):
         "d.docx": "Dear\nAnn +0",
         "sub/b.png": "sub/b.png +1",
     }
+
+
+def test_only_edited_documents_run_again(stage, folder):
+    model, agent = stage.simulate(["done"]), Agent("a", prompt="Read {path}")
+    turnmill.run(agent, folder)
+    Path(folder, "sub/b.png").write_bytes(PNG + b"edited")
+    Path(folder, "a.md").write_text("edited")
+    batch = turnmill.run(agent, folder)
+    asked = sorted(request.prompt for request in model.requests[3:])
+    assert asked == ["Read a.md\n\nedited", "Read sub/b.png"]
+    assert not replay(agent, batch.name).divergences
 
 
 def test_a_glob_chooses_files_and_results_cannot_join_them(folder):

@@ -3,11 +3,18 @@
 import hashlib
 from typing import Any
 
+from turnmill import codec
 from turnmill.agents.member import SUMMARISER, AnyAgent
 from turnmill.agents.moves import Opening
 from turnmill.agents.prompts import BadRow
+from turnmill.codec import Json
 from turnmill.rows import FormattedValues, Row, UnusableFile, attachments_of, find_column
 from turnmill.rows.columns import listing
+
+
+def with_document(prompt: str, row: Json) -> str:
+    """A folder's text reaches the model as its PDFs do, though the template does not name it."""
+    return f"{prompt}\n\n{row['text']}"
 
 
 class Intake:
@@ -17,7 +24,10 @@ class Intake:
         # What a function reads cannot be known.
         known = all(isinstance(prompt.source, str) for prompt in prompts)
         fields = {field for prompt in prompts for field in prompt.fields}
-        self._prompted = [name for name in agent.columns if known and name in fields]
+        self._columns = agent.columns
+        self._prompted = [name for name in self._columns if known and name in fields]
+        content = {"text": "", "prompt": ""}
+        self._omits_document = known and not any(find_column(content, it) for it in self._columns)
 
     def open(self, row: Row) -> tuple[Opening, dict[str, bytes]]:
         """The opening, with a `problem` if the row must fail alone, and its files by digest."""
@@ -31,7 +41,11 @@ class Intake:
         except (BadRow, UnusableFile) as error:
             return Opening("", problem=str(error)), {}
         if isinstance(row.data, FormattedValues):
-            opening.formats = row.data.formats
+            named = {find_column(row.data, name) for name in self._columns}
+            opening.formats = {name: it for name, it in row.data.formats.items() if name in named}
+        if row.document and self._omits_document:
+            opening.text = with_document(opening.text, row.data)
+            opening.document = hashlib.sha256(codec.dumps(row.document)).hexdigest()
         contents = {}
         for file in files:
             digest = hashlib.sha256(file.data).hexdigest()

@@ -37,6 +37,8 @@ class Opening(Struct, omit_defaults=True):
     problem: str | None = None
     # A sheet's number formats, by column, for prompts that are rendered from the stored row.
     formats: dict[str, str] = {}
+    # The digest of a document that follows the prompt in `text`, which named no column for it.
+    document: str = ""
 
 
 @dataclass

@@ -50,7 +50,7 @@ class Sight:
 
     def of(self, row: Json, opening: Opening) -> bytes:
         names = sorted(row) if self._whole else self._columns
-        text = opening.text if self.renders else ""
+        text = opening.text if self.renders else opening.document
         return codec.dumps([names, _values(row, names), text, opening.attachments])
 
     def prompt(self, row: bytes, opening: bytes) -> bytes:
@@ -64,7 +64,7 @@ class Sight:
             text = self._agent.open(row).text if self.renders else stored.text
         except BadRow:
             text = ""
-        return Opening(text, stored.history, stored.attachments)
+        return Opening(text, stored.history, stored.attachments, document=stored.document)
 
 
 def _values(row: Json, names: Sequence[str]) -> list[str]:

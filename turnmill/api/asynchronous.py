@@ -1,9 +1,10 @@
 """The same API for a program with an event loop, which it never blocks."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import wraps
 from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
@@ -81,6 +82,15 @@ class AsyncBatch(Generic[OutputT]):
 
     async def result(self, row: int) -> Result[OutputT]:
         return await asyncio.to_thread(self.blocking.result, row)
+
+    @asynccontextmanager
+    async def feed(self, url: str, *, into: str, flatten: bool = False) -> AsyncIterator[None]:
+        feeding = self.blocking.feed(url, into=into, flatten=flatten)
+        await asyncio.to_thread(feeding.__enter__)
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(feeding.__exit__, *sys.exc_info())
 
     def watch(self, timeout: float | None = None) -> AsyncIterator[BatchStatus]:
         return _each(self.blocking.watch(timeout))

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, get_args
+from typing import TYPE_CHECKING, Any, Generic, get_args
 
 from msgspec.structs import replace
 
@@ -29,6 +29,9 @@ from turnmill.rows import (
 from turnmill.rows.answers import answer_columns
 from turnmill.rows.table import FieldPath
 from turnmill.tools import PRIVATE
+
+if TYPE_CHECKING:
+    from turnmill.api.table_export import TableExport
 
 
 class Products(Generic[OutputT]):
@@ -73,19 +76,24 @@ class Products(Generic[OutputT]):
         status: Status | None = None,
         transcripts: bool = False,
         *,
+        into: str | None = None,
         flatten: bool = False,
     ) -> int:
         """Write results in the format that the path's extension names, and return how many.
 
         Args:
-            path: A file, an object such as s3://bucket/out.csv, or "-" for standard output.
+            path: A file, an object such as s3://bucket/out.csv, a database URL, or "-" to print.
             status: Only rows with this status.
             transcripts: Write every step of every row, as JSON Lines.
+            into: The database's table. Rows that have ended are upserted by key.
             flatten: In a table, give each field of a nested answer a column of its own.
         """
-        to = path if isinstance(path, Destination) else Destination.of(path, flatten=flatten)
-        to.check(self.source)
+        to = path if isinstance(path, Destination) else Destination.of(path, into, flatten)
         found = self._plain(status)
+        if to.into and not transcripts:
+            with self._table_export(to) as table:
+                return table.write(found)
+        to.check(self.source)
         if transcripts:
             if to.place != places.STANDARD and Path(to.place).suffix.lower() != ".jsonl":
                 raise InputError(f"{to}: transcripts are written as JSON Lines. Use .jsonl.")
@@ -101,6 +109,27 @@ class Products(Generic[OutputT]):
             )
         self._database.write(exports.note, to.location)
         return count
+
+    @contextmanager
+    def feed(
+        self, url: str | Destination, *, into: str | None = None, flatten: bool = False
+    ) -> Iterator[None]:
+        """Upsert rows into a database's table as they end, for as long as the block lasts.
+
+        A block that ends without an exception is followed by an `export` to the same table.
+        """
+        to = url if isinstance(url, Destination) else Destination.of(url, into, flatten)
+        if not to.into:
+            raise InputError(f"{to} is written whole, by `export`. Only a table can be fed.")
+        with self._table_export(to) as table:
+            table.follow()
+            yield
+        self.export(to)
+
+    def _table_export(self, to: Destination) -> "TableExport":
+        from turnmill.api.table_export import TableExport
+
+        return TableExport(self._database, self.id, to, self._answer_columns(to.flatten))
 
     def _answer_columns(self, flatten: bool) -> dict[FieldPath, type]:
         root = self.definition.members[""]

@@ -35,13 +35,11 @@ def agent_for(
     max_tokens: int = 8192,
 ) -> Agent[Any]:
     """Its name stands for the question, so another question about the rows is another batch."""
-    if not Prompt(prompt, "the question").fields and "{{" not in prompt:
-        if not is_collection(source):
-            raise InputError(
-                "The prompt names no column, so every row would get the same one. "
-                'Put a column in braces, as in "Classify {Body}".'
-            )
-        prompt += "\n\n{text}"
+    if not (Prompt(prompt, "the question").fields or "{{" in prompt or is_collection(source)):
+        raise InputError(
+            "The prompt names no column, so every row would get the same one. "
+            'Put a column in braces, as in "Classify {Body}".'
+        )
     kinds = dict(map(_field, fields))
     if len(kinds) < len(fields) or (choices is not None and "output" in kinds):
         raise InputError("Two fields of the answer have the same name. Rename one.")

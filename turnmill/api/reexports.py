@@ -9,4 +9,5 @@ from turnmill.ledger.retries import Retried as Retried
 from turnmill.rows import Destination as Destination
 from turnmill.rows import Result as Result
 from turnmill.rows import Status as Status
+from turnmill.rows import is_collection as is_collection
 from turnmill.rows import pin as pin

@@ -29,6 +29,10 @@ InBatch = Annotated[
 ]
 OUT_HELP = "Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet, here or at a URL, or - to print."
 Out = Annotated[str, Option("--out", "-o", metavar="OUT", help=OUT_HELP)]
+Into = Annotated[
+    str | None,
+    Option(metavar="TABLE", help="The table for the results, when OUT is a database URL."),
+]
 Flatten = Annotated[
     bool, Option("--flatten", help="Give each field of a nested answer a column of its own.")
 ]

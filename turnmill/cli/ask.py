@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from turnmill.cli import arguments as a
-from turnmill.cli.run import enter, options_in
+from turnmill.cli.run import deliver, destination, enter, options_in
 
 commands = typer.Typer()
 
@@ -30,9 +30,13 @@ def ask(
     model: Annotated[str | None, Option(help="Such as anthropic:claude-haiku-4-5.")] = None,
     system: Annotated[str, Option(help="The system prompt.", show_default=False)] = "",
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest reply.")] = 8192,
+    into: a.Into = None,
     budget: a.Budget = None,
     name: a.Name = None,
+    key: a.Key = None,
     new: a.New = False,
+    keep_results: a.KeepResults = False,
+    max_age: a.MaxAge = None,
     limit: a.Limit = None,
     rpm: a.Rpm = None,
     input_tpm: a.InputTpm = None,
@@ -47,8 +51,6 @@ def ask(
 ) -> None:
     """Ask a model one question about every row. The same command again resumes."""
     from turnmill.api.questions import agent_for
-    from turnmill.cli.progress import follow
-    from turnmill.cli.run import destination
 
     agent = agent_for(
         prompt,
@@ -59,5 +61,5 @@ def ask(
         system=system,
         max_tokens=max_tokens,
     )
-    to = destination(out, json)
-    follow(enter(agent, input, options_in(context), to), to, json)
+    to = destination(out, json, into)
+    deliver(enter(agent, input, options_in(context), to), to, json)

@@ -1,7 +1,7 @@
 """Commands that start a batch."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -25,6 +25,7 @@ def run(
     agent: a.Agent,
     input: a.Input,
     out: a.Out,
+    into: a.Into = None,
     budget: a.Budget = None,
     name: a.Name = None,
     key: a.Key = None,
@@ -47,10 +48,8 @@ def run(
     json: a.Json = False,
 ) -> None:
     """Run an agent over a file and write the results. The same command again resumes."""
-    from turnmill.cli.progress import follow
-
-    to = destination(out, json, flatten)
-    follow(enter(agent, input, options_in(context), to), to, json)
+    to = destination(out, json, into, flatten)
+    deliver(enter(agent, input, options_in(context), to), to, json)
 
 
 @commands.command()
@@ -89,12 +88,20 @@ def options_in(context: typer.Context) -> "RunOptions":
     return cast(RunOptions, given)
 
 
-def destination(out: str, json: bool, flatten: bool = False) -> "Destination":
+def destination(out: str, json: bool, into: str | None, flatten: bool = False) -> "Destination":
     from turnmill.api.reexports import Destination
 
     if json and out == "-":
         raise InputError("-o - and --json would both print to standard output. Drop one.")
-    return Destination.of(out, flatten=flatten)
+    return Destination.of(out, into, flatten)
+
+
+def deliver(batch: "Batch[Any]", out: "Destination", json: bool) -> None:
+    from turnmill.cli.progress import follow
+
+    # `follow` makes the last export itself, and leaves with an exit status.
+    with batch.feed(out) if out.into else nullcontext():
+        follow(batch, out, json)
 
 
 def enter(
@@ -108,7 +115,7 @@ def enter(
     """An `agent` that no file defines is known to no worker, so this process does its work."""
     from turnmill.api import entry
     from turnmill.api.deployment import Deployment
-    from turnmill.api.reexports import load_agent, pin
+    from turnmill.api.reexports import is_collection, load_agent, pin
     from turnmill.cli.terminal import ask, say
 
     deployment, input, yes = Deployment.from_environment(), pin(input), options.get("yes", False)
@@ -119,6 +126,7 @@ def enter(
     else:
         deployment = Deployment(deployment.database_url)
     if out:
+        out.check_key(bool(options.get("key") or agent.key or is_collection(input)))
         check_out(deployment, out, input, yes)
     batch, made = entry.enter(
         deployment,

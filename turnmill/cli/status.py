@@ -82,6 +82,7 @@ def show(
 def export(
     batch: a.NewestBatch = None,
     out: Annotated[str | None, Option("--out", "-o", metavar="OUT", help=a.OUT_HELP)] = None,
+    into: a.Into = None,
     flatten: a.Flatten = False,
     status: Annotated[
         Literal["pending", "running", "waiting", "succeeded", "failed", "cancelled"] | None,
@@ -105,7 +106,7 @@ def export(
     if not out and (transcripts or not files):
         raise InputError("Say where to write: -o OUT for results, or --files DIR for rows' files.")
     found, written = find(batch), {}
-    to = destination(out, json, flatten) if out else None
+    to = destination(out, json, into, flatten) if out else None
     if to:
         check_out(found.deployment, to, found.source, yes)
     if files:

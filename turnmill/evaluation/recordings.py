@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.divergence import divergence
+from turnmill.agents.intake import with_document
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Ask, Call, Delegate, Finish, Move, Opening
 from turnmill.agents.prompts import BadRow
@@ -71,8 +72,11 @@ class Recording:
         """What comes after the first divergence means nothing."""
         result, root = self._result, next(iter(self._family.members))
         recorded = codec.decode(self._family.opening, Opening)
+        if recorded.problem:
+            return  # Its input failed it, before any code of the agent's made a move.
         try:
             text = self._members[""].open(FormattedValues(result.input, recorded.formats)).text
+            text = with_document(text, result.input) if recorded.document else text
         except BadRow:
             text = ""
         yield from self._same(root, "prompt", recorded.text, text)

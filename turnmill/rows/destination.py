@@ -24,7 +24,7 @@ class Destination:
     ) -> "Destination":
         place, label = places.pin(out), places.without_secrets(os.fspath(out))
         if places.is_database(label) and not into:
-            raise InputError(f"{label} is a database. Name a file for the results.")
+            raise InputError(f"{label} is a database. Name the table for the results with --into.")
         if into and not places.is_database(label):
             raise InputError(f"{label} is not a database URL, so it has no tables. Drop --into.")
         return cls(label, place, into, flatten)
@@ -43,7 +43,18 @@ class Destination:
 
     def check(self, source: str | os.PathLike[str] | None) -> None:
         """Refuse now what would otherwise fail, or destroy the input, when the work is done."""
-        check_destination(self.place, source)
+        if self.into:
+            from turnmill.rows.sink import check_database
+
+            check_database(self.place)
+        else:
+            check_destination(self.place, source)
+
+    def check_key(self, has_key: bool) -> None:
+        if self.into and not has_key:
+            raise InputError(
+                "Results go into a table by key. Name the column that identifies a row with --key."
+            )
 
     def check_capacity(self, rows: int) -> None:
         if not self.into:

@@ -13,6 +13,7 @@ from turnmill.errors import InputError
 from turnmill.rows.attachments import media_type
 from turnmill.rows.columns import find_column
 from turnmill.rows.grid import take_header
+from turnmill.rows.places import is_path
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
 from turnmill.rows.values import MAX_ROW_CHARS, too_large
@@ -28,7 +29,8 @@ _MAX_WORD_BYTES = 30_000_000
 
 def is_collection(place: str) -> bool:
     # Path's own methods raise on a name that is too long.
-    return os.path.isdir(place) or (glob.has_magic(place) and not os.path.lexists(place))  # noqa: PTH112
+    is_pattern = is_path(place) and glob.has_magic(place) and not os.path.lexists(place)
+    return is_pattern or os.path.isdir(place)  # noqa: PTH112
 
 
 def split_pattern(place: str) -> tuple[Path, str]:
@@ -72,7 +74,7 @@ def read_documents(source: Source, place: str) -> Iterator[Row]:
         except OSError as error:
             problem = f"{name} cannot be read: {error.strerror}."
         data = {KEY: name, "text": text} | ({"prompt": text or name} if prompted else {})
-        yield Row(data, name, file=file, problem=problem)
+        yield Row(data, name, file=file, document=text, problem=problem)
 
 
 def _text_of(path: Path, name: str, folder: Source) -> str | None:

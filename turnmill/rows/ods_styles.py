@@ -68,7 +68,8 @@ def _row_formats(row: Element, defaults: list[str], formats: dict[str, str]) -> 
 
 def _code(style: Element, codes: dict[str, str]) -> str:
     """A style maps other numbers to other styles, which become the sections before its own."""
-    sections, own = [], ""
+    sections: list[str] = []
+    own = ""
     for part in style:
         tag, given = _local(part.tag), _attributes(part)
         if tag == "map":

@@ -21,6 +21,8 @@ class Row(Struct, frozen=True):
     types: dict[str, CellType] | None = None
     # The image or PDF that this row stands for.
     file: Path | None = None
+    # The text of the document that this row stands for.
+    document: str = ""
     # Why this row must fail, while the others go on.
     problem: str | None = None
 

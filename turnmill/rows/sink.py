@@ -1,0 +1,184 @@
+"""Results to a table in the user's database, by key. Writing one twice changes nothing."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from turnmill.errors import InputError
+from turnmill.rows import sql_tables
+from turnmill.rows.columns import listing
+from turnmill.rows.databases import explained, open_engine
+from turnmill.rows.places import without_secrets
+from turnmill.rows.records import Result
+from turnmill.rows.sql_values import converter
+from turnmill.rows.table import OWN_COLUMNS, FieldPath, as_text, tabulate
+
+log = logging.getLogger(__name__)
+
+_CHUNK_ROWS = 500
+_CHUNK_CHARS = 4_000_000
+# What one row's values can cause, through a column's type or one of the user's constraints.
+_REFUSALS = (sa.exc.DataError, sa.exc.IntegrityError)
+
+Record = tuple[Any, ...]
+
+
+def check_database(url: str) -> None:
+    engine = open_engine(url)
+    with explained(engine, f"{without_secrets(url)} cannot be reached"), engine.connect():
+        pass
+    engine.dispose()
+
+
+class TableSink:
+    """turnmill owns the key's columns when it adds a row, the answer's, and its own.
+
+    A row is updated if its key is there and added if not, since INSERT … ON CONFLICT would need a
+    unique index, and a value for each NOT NULL column of the user's.
+    """
+
+    def __init__(
+        self, url: str, into: str, key: Sequence[str], answer: Mapping[FieldPath, type]
+    ) -> None:
+        self._engine, self._into, self._key = open_engine(url), into, list(key)
+        self._failure = f"The table {into} in {without_secrets(url)} cannot be written"
+        self._fields = None if () in answer else list(answer)
+        layout = tabulate((), self._key, self._fields, rated=False)
+        kinds = [*answer.values(), *layout.kinds[len(key) + len(answer) :]]
+        names = layout.header[len(key) :]
+        # A row's number means something only in one day's input.
+        self._row_at = len(key) + len(answer) + list(OWN_COLUMNS).index("_row")
+        del names[self._row_at - len(key)], kinds[self._row_at - len(key)]
+        self.columns = {name: kind or str for name, kind in zip(names, kinds, strict=True)}
+        self._answers = list(self.columns)[: len(answer)]
+        self._problem: str | None = None
+        self._refused = self._absent = 0
+
+    def prepare(
+        self,
+        key_types: Callable[[], Sequence[type]],
+        inputs: Sequence[str],
+        is_ours: Callable[[str], bool],
+    ) -> None:
+        """Create the table or add to it. Refuse one whose own data the results would replace."""
+        with explained(self._engine, self._failure), self._engine.begin() as connection:
+            sql_tables.take_turn(connection, self._into)
+            if (found := sql_tables.reflect(connection, self._into)) is None:
+                key = dict(zip(self._key, key_types(), strict=True))
+                sql_tables.create(connection, self._into, key, self.columns)
+            else:
+                others = [each for each in inputs if each not in self._key]
+                sql_tables.protect(connection, found, self._answers, others, is_ours)
+                sql_tables.extend(connection, found, self._key, self.columns)
+            table = sql_tables.reflect(connection, self._into)
+            assert table is not None
+            self._compile(table)
+            if self._required and not connection.execute(sa.select(self._keys[0]).limit(1)).first():
+                raise InputError(
+                    f"{self._failure}: a new row needs a value for {listing(self._required)}. "
+                    "Give the column a default, or let it be null."
+                )
+
+    def _compile(self, reflected: sa.Table) -> None:
+        theirs = [sql_tables.column_of(reflected, name) for name in (*self._key, *self.columns)]
+        self._converters = list(map(converter, theirs))
+        self._required = [
+            it.name
+            for it in reflected.c
+            if not (it.nullable or it.server_default or it is reflected.autoincrement_column)
+            and it.name not in {each.name for each in theirs}
+        ]
+        # Parameters go by position, so that no name of the user's or a model's becomes one.
+        own = [sa.Column(it.name, it.type, key=f"c{n}", quote=True) for n, it in enumerate(theirs)]
+        table = sa.Table(reflected.name, sa.MetaData(), *own, schema=reflected.schema, quote=True)
+        self._table, self._keys = table, own[: len(self._key)]
+        matches = (it == sa.bindparam(f"k{n}", type_=it.type) for n, it in enumerate(self._keys))
+        self._update = table.update().where(*matches)
+
+    def chunks(self, results: Iterable[Result[Any]]) -> Iterator[list[Record]]:
+        """The results as the table's values, as many at a time as one transaction should take."""
+        chunk, size = [], 0
+        for cells in tabulate(results, self._key, self._fields, rated=False).rows:
+            row = cells.pop(self._row_at)
+            try:
+                chunk.append(tuple(map(self._convert, range(len(cells)), cells)))
+            except ValueError as error:
+                self._refuse(f"row {row:,}: {error}")
+            size += sum(len(as_text(it)) for it in cells if isinstance(it, str | list | dict))
+            if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARS:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def _convert(self, index: int, value: Any) -> Any:
+        try:
+            return None if value is None else self._converters[index](value)
+        except ValueError:
+            column = self._table.c[index]
+            raise ValueError(f"{as_text(value)[:60]!r} does not fit {column.name!r}") from None
+
+    def write(self, chunk: list[Record]) -> int:
+        """Returns how many of the rows the table now holds. Raises Unreachable in an outage."""
+        with explained(self._engine, self._failure):
+            try:
+                with self._engine.begin() as connection:
+                    absent = self._upsert(connection, chunk)
+                self._absent += absent
+                return len(chunk) - absent
+            except _REFUSALS as error:
+                if len(chunk) == 1:
+                    cause = " ".join(str(error.orig).split())[:300]
+                    self._refuse(
+                        f"the key {', '.join(map(as_text, chunk[0][: len(self._key)]))}: {cause}"
+                    )
+                    return 0
+        half = len(chunk) // 2
+        return self.write(chunk[:half]) + self.write(chunk[half:])
+
+    def _upsert(self, connection: sa.Connection, chunk: list[Record]) -> int:
+        """Returns how many rows are not there and cannot be added."""
+        sql_tables.take_turn(connection, self._into)
+        width, names = len(self._key), self._table.c.keys()
+        wanted = (
+            self._keys[0].in_([record[0] for record in chunk])
+            if width == 1
+            else sa.tuple_(*self._keys).in_([record[:width] for record in chunk])
+        )
+        stored = {
+            it[:width]: it[:] for it in connection.execute(self._table.select().where(wanted))
+        }
+        new, changed = [], []
+        for record in chunk:
+            if (before := stored.get(record[:width])) is None:
+                new.append(dict(zip(names, record, strict=True)))
+            elif before != record:
+                values = dict(zip(names[width:], record[width:], strict=True))
+                changed.append(values | {f"k{n}": record[n] for n in range(width)})
+        if changed:
+            connection.execute(self._update, changed)
+        if new and not self._required:
+            connection.execute(self._table.insert(), new)
+        return len(new) if self._required else 0
+
+    def _refuse(self, problem: str) -> None:
+        self._refused += 1
+        self._problem = self._problem or problem
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def report(self) -> None:
+        """Tell of the rows that were left out."""
+        if self._absent:
+            log.warning(
+                "%s rows were left out: their keys are not in %s, and a new row needs %s.",
+                *(f"{self._absent:,}", self._into, listing(self._required)),
+            )
+        if self._problem:
+            raise InputError(
+                f"The table {self._into} refused {self._refused:,} of the rows, and has the rest. "
+                f"The first was {self._problem.rstrip('.')}."
+            )
