@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.docs.pages import blocks
+from turnmill.rows import read_rows
 from turnmill.simulator import call
 
 
@@ -74,19 +75,31 @@ class Reader:
 
 
 def test_the_tutorial_does_what_it_says(stage):
-    reader = Reader(stage)
+    reader, paid_for = Reader(stage), []
     _installation, *steps = blocks("docs/tutorial.md", "sh", "python")
     for block in steps:
         if block.language == "python":
             Path(block.file).write_text(block.text)
         else:
             for words, status in block.commands():
+                before = len(reader.simulator.requests) if "desk.py" in words else None
                 reader.type(words, status)
+                if before is not None:
+                    paid_for.append([call.prompt for call in reader.simulator.requests[before:]])
 
     assert {block.file for block in steps if block.file} <= reader.used
     assert Path("refunds.txt").read_text() == "A-1002 180.0\n"
     categories = [row["category"] for row in table("answers.csv")]
     assert categories == ["shipping", "refund", "shipping", "other", "other"]
+    # Monday, Tuesday, and the one call that each approved row still needed.
+    assert [len(set(paid_for[0])), len(set(paid_for[1])), len(paid_for[2])] == [2000, 170, 21]
+    assert sorted(Path("paid.txt").read_text().split()) == sorted(
+        f"A-{n}" for n in range(10, 2151, 10)
+    )
+    sheet = [row.data for row in read_rows("desk.xlsx")]
+    assert [row["Ticket ID"] for row in sheet] == [*range(2150, 0, -1)]
+    assert {(row["Exported"], row["_status"]) for row in sheet} == {("tuesday", "succeeded")}
+    assert all((row["category"] == "refund") == (row["Ticket ID"] % 10 == 0) for row in sheet)
     for name in ("backlog-answers.csv", "fleet-answers.csv"):
         assert [row["_status"] for row in table(name)] == ["succeeded"] * 200
     # Two calls a row on each ledger: the pilot and the stop for money repeated none.
