@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from turnmill.agents.agent import Agent as Agent
+    from turnmill.agents.teams.cascade import Cascade as Cascade
     from turnmill.agents.teams.debate import Critique as Critique
     from turnmill.agents.teams.debate import Debate as Debate
     from turnmill.agents.teams.fan_out import FanOut as FanOut
@@ -17,11 +18,13 @@ if TYPE_CHECKING:
     from turnmill.api.asynchronous import run_async as run_async
     from turnmill.api.asynchronous import submit_async as submit_async
     from turnmill.api.batch import Batch as Batch
+    from turnmill.api.diffs import diff as diff
     from turnmill.api.entry import find as find
     from turnmill.api.entry import list_batches as list_batches
     from turnmill.api.entry import run as run
     from turnmill.api.entry import submit as submit
     from turnmill.api.estimates import estimate as estimate
+    from turnmill.api.trials import try_out as try_out
     from turnmill.errors import TurnmillError as TurnmillError
     from turnmill.media import Media as Media
     from turnmill.memory import Memory as Memory
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line starts quickly.
 _MODULES = {
     "agents.agent": "Agent",
+    "agents.teams.cascade": "Cascade",
     "agents.teams.debate": "Critique Debate",
     "agents.teams.fan_out": "FanOut subtasks",
     "agents.teams.pipeline": "Pipeline",
@@ -45,8 +49,10 @@ _MODULES = {
     "agents.teams.supervisor": "Supervisor",
     "api.asynchronous": "AsyncBatch run_async submit_async",
     "api.batch": "Batch",
+    "api.diffs": "diff",
     "api.estimates": "estimate",
     "api.entry": "find list_batches run submit",
+    "api.trials": "try_out",
     "errors": "TurnmillError",
     "media": "Media",
     "memory": "Memory MemoryStore",

@@ -1,12 +1,14 @@
 """The pilot and its prediction."""
 
+import heapq
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnmill.api.extrapolation import extrapolate
+from turnmill.api import pace
+from turnmill.api.extrapolation import Range, extrapolate
 from turnmill.simulator import Fault, Limits, Turn, call
 
 AGENT = '''
@@ -51,6 +53,7 @@ def test_the_estimate_is_close_and_the_real_run_keeps_the_pilots_work(stage, led
     assert len({(each.prompt, each.turn) for each in provider.requests}) == provider.stats.calls
     cost = found["cost_usd"]
     assert cost["low"] < cost["likely"] < cost["high"]
+    assert found["seconds"]["high"] > found["seconds"]["low"] + 5
     assert cost["likely"] == pytest.approx(provider.stats.bill, rel=0.15)
     assert "already been started" in stage.cli("estimate", "agent.py", rows, expect=2).err
 
@@ -92,3 +95,84 @@ def test_a_cost_that_follows_length_is_predicted_exactly(sample, others):
     found = extrapolate(sample, [5 + 2 * size for size in sample], len(others), sum(others))
     exact = sum(5 + 2 * size for size in others)
     assert (found.low, found.high) == pytest.approx((exact, exact))
+
+
+CASCADE = """
+from pydantic import BaseModel
+from turnmill import Agent, Cascade, tool
+
+class Answer(BaseModel):
+    team: str
+    why: str
+
+@tool
+def pay() -> str:
+    "Pay."
+    open("paid", "w").close()
+
+def stage(name, model):
+    return Agent(name, system=name, model=f"anthropic:{{model}}", tools={tools}, output=Answer)
+
+stages = [stage("cheap", "claude-haiku-5-5"), stage("strong", "claude-sonnet-5-6")]
+agent = Cascade("c", stages=stages, accept=lambda answer: answer.team != "unsure")
+alone = stage("strong", "claude-sonnet-5-6")
+"""
+
+
+def routing(conversation):
+    """The cheap model passes on one row in four, and is wrong on one in five of the others."""
+    number = int(conversation.prompt.split()[0])
+    if conversation.tools and not conversation.turn:
+        return call("pay")
+    if conversation.system == "strong":
+        return {"team": "billing", "why": "strong"}
+    team = "unsure" if number % 4 == 0 else "sales" if number % 5 == 0 else "Billing"
+    return {"team": team, "why": "cheap"}
+
+
+def within(found, value):
+    return found["low"] <= value <= found["high"]
+
+
+def test_a_cascade_is_weighed_against_its_last_stage_alone(stage):
+    provider = stage.simulate(routing)
+    stage.write("agent.py", CASCADE.format(tools=[]))
+    command = "estimate", "agent.py:agent", stage.rows(map(str, range(100, 160))), "--pilot", 60
+    found = stage.json(*command)
+    cascade, spent = found["cascade"], provider.stats.bill
+    assert cascade["escalated"]["likely"] == 0.25 and within(cascade["escalated"], 0.3)
+    assert (cascade["compared"], cascade["agreement"]["likely"]) == (45, 0)
+    assert cascade["by_field"]["team"]["likely"] == 0.8
+    assert found["pilot_cost_usd"] + cascade["comparison_cost_usd"] == pytest.approx(spent)
+    assert "Escalated 25% (16% to 37%)" in stage.cli(*command).out
+    assert provider.stats.bill == spent
+    alone = stage.json("run", "agent.py:alone", "rows.jsonl", "-o", "alone.jsonl")["cost_usd"]
+    assert cascade["saving_usd"]["likely"] == pytest.approx(alone - found["pilot_cost_usd"])
+
+
+def test_a_cascade_with_side_effects_is_priced_to_its_end_with_none_of_them(stage):
+    stage.simulate(routing)
+    stage.write("agent.py", CASCADE.format(tools="[pay]"))
+    rows = stage.rows(map(str, range(100, 120)))
+    found = stage.json("estimate", "agent.py:agent", rows)
+    assert found["cascade"]["escalated"]["likely"] == 0.25
+    assert not (stage.folder / "paid").exists()
+    real = stage.json("run", "agent.py:agent", rows, "-o", "out.jsonl")
+    assert found["cost_usd"]["likely"] == pytest.approx(real["cost_usd"], rel=0.05)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0.2, 0.6]), st.sampled_from([10, 100, 2000]))
+@settings(max_examples=20)
+def test_the_range_of_the_duration_holds_a_queue_of_long_tailed_rows(seed, spread, slots):
+    dice, held = random.Random(seed), 0
+    for _ in range(10):
+        sample, others = ([dice.lognormvariate(3, spread) for _ in range(n)] for n in (30, 1000))
+        free_at = [0.0] * slots
+        for seconds in others:
+            heapq.heapreplace(free_at, free_at[0] + seconds)
+        work = extrapolate([1] * 30, sample, 1000, 1000)
+        by_slots = pace.by_slots(work, Range(1000, 1000, 1000), slots)
+        found, _ = pace.duration({"slots": by_slots}, sample, 1000)
+        held += found.low <= max(free_at) <= found.high
+        assert found.likely == pytest.approx(max(free_at), rel=1.5)
+    assert held >= 9

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import turnmill
+from turnmill.simulator import call
 
 
 @pytest.fixture
@@ -60,3 +61,32 @@ def test_a_new_prompt_and_a_stricter_output_diverge(stage, shop, recorded):
 def test_another_agents_batch_is_refused(stage, shop, recorded):
     shop({'"shop"': '"bakery"'})
     assert "was run by shop, not bakery" in stage.cli("replay", "agent.py", expect=2).err
+
+
+def test_retry_redoes_the_rows_that_a_replay_found_to_diverge(stage, ledger):
+    source = """
+        from turnmill import Agent, tool
+
+        @tool(read_only=True)
+        async def price(item: str) -> int:
+            "Look a price up."
+            return {prices}[item]
+
+        agent = Agent("till", tools=[price])
+    """
+
+    def script(said):
+        return said.results[0].text if said.turn else call("price", item=said.prompt)
+
+    simulator = stage.simulate(script)
+    run = "run", "agent.py", stage.rows(["tea", "jam"]), "-o", "out.jsonl"
+    stage.write("agent.py", source.format(prices={"tea": 1, "jam": 2}))
+    stage.cli(*run)
+    stage.write("agent.py", source.format(prices={"tea": 1, "jam": 200}))
+    assert "turnmill replay" in stage.cli("retry", "till-rows", "--diverged").err
+    assert "--diverged" in stage.cli("replay", "agent.py", expect=1).err
+    stage.cli("replay", "agent.py", "--limit", 1)
+    assert stage.json("retry", "till-rows", "--diverged")["rows"] == 1
+    stage.cli(*run)
+    assert ([row["output"] for row in stage.read()], simulator.stats.calls) == (["1", "200"], 6)
+    assert stage.json("retry", "till-rows", "--diverged")["rows"] == 0

@@ -1,10 +1,12 @@
 """One person's seeded mix of commands, edits and mishaps, with a model of what must come of it."""
 
 import json
+import math
 import os
 import random
 import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.journeys import judge, shop
@@ -16,6 +18,7 @@ PATIENCE = 150
 _ROWS = 12
 _BUDGET_STEP = 0.03
 _ROUNDS_TO_FINISH = 12
+_SPENT = "cannot be its ceiling"
 _ROOT = Path(__file__).parents[2]
 
 # How often each is chosen.
@@ -31,6 +34,11 @@ _MOVES = {
     "pause": 1,
     "change_budget": 2,
     "outage": 2,
+    "change_rows": 4,
+    "rename_input": 1,
+    "reword": 1,
+    "start_afresh": 0.5,
+    "redo_row": 1,
 }
 
 
@@ -41,21 +49,30 @@ class Offence(AssertionError):
 class Journey:
     """The seed fixes the agent and each move, but not the timing of the processes."""
 
-    def __init__(self, folder, seed, team=None, economy=None, database_url=None):
+    def __init__(self, folder, seed, team=None, economy=None, keyed=None, database_url=None):
         self.folder, self.random, self.story = folder, random.Random(seed), []
-        chosen = self.random.choice(shop.TEAMS), self.random.random() < 0.25
-        self.design = shop.Design(team or chosen[0], sequential=self.random.random() < 0.5)
+        dice = self.random.random
+        chosen = self.random.choice(shop.TEAMS), dice() < 0.2, dice() < 0.6
+        self.design = shop.Design(team or chosen[0], sequential=dice() < 0.5)
+        self.design.once_per = "order" if dice() < 0.3 else None
         self.economy = chosen[1] if economy is None else economy
+        self.keyed = chosen[2] if keyed is None else keyed
         self.model, self.diary = shop.Model(self.design.team), judge.Diary()
-        self.rows = [{"id": str(n), "text": "x"} for n in range(1, _ROWS + 1)]
-        self.input, self.batch = "tickets.jsonl", "shop-tickets"
-        self.budget = self.ceiling = _BUDGET_STEP
+        self.rows = [{"id": str(n), "text": "x", "exported": 0} for n in range(1, _ROWS + 1)]
+        self.dropped, self.stem = [], "tickets"
+        # Each batch has a budget of its own, and every change may make one.
+        self.budget = self.most_budget = _BUDGET_STEP
+        self.batches = 1
         self.running, self.decided = [], []
         self._environment = os.environ | {"PYTHONPATH": str(_ROOT), "COLUMNS": "300"}
         self._environment["PYTHONDONTWRITEBYTECODE"] = "1"
         if database_url:
             self._environment["TURNMILL_DATABASE_URL"] = database_url
             self._environment["TURNMILL_LEASE_SECONDS"] = "4"
+
+    @property
+    def batch(self):
+        return f"shop-{self.stem}"
 
     def travel(self, moves):
         """Raises Offence."""
@@ -64,7 +81,7 @@ class Journey:
             try:
                 self._write_agent()
                 self._write_rows()
-                self._command("submit", "agent.py", self.input, *self._options())
+                self._submit()
                 for name in self.random.choices([*_MOVES], [*_MOVES.values()], k=moves):
                     self._tell(name)
                     getattr(self, name)()
@@ -135,18 +152,18 @@ class Journey:
             self._command("approve", self.random.choice(self.decided), allowed=[2])
 
     def retry(self):
-        self._command("retry", self.batch)
+        self._on_batch("retry")
 
     def pause(self):
-        self._command("pause", self.batch)
+        self._on_batch("pause")
         for command in self.running:
             self._wait(command)
-        self._command("resume", self.batch)
+        self._on_batch("resume")
 
     def change_budget(self):
         budget = round(max(0.01, self.budget + self.random.choice([-1, 1, 2]) * 0.02), 2)
-        self.ceiling = max(self.ceiling, budget)
-        if self._command("resume", self.batch, "--budget", budget, allowed=(0, 2)).status == 0:
+        self.most_budget = max(self.most_budget, budget)
+        if self._on_batch("resume", "--budget", budget).status == 0:
             self.budget = budget
 
     def outage(self):
@@ -155,6 +172,75 @@ class Journey:
         self.run()
         self.model.fault = None
 
+    def change_rows(self):
+        """Tomorrow's export."""
+        dice, rows = self.random, self.rows
+        # With neither, nothing can tell an edited row from a new one.
+        guarded = self.keyed or self.design.once_per
+        for row in dice.sample(rows, dice.randint(0, 3)):
+            if guarded or not shop.refunds_for(row["id"], ""):
+                row["text"] += "x"
+        if self.dropped and dice.random() < 0.5:
+            rows.append(self.dropped.pop())
+        for _ in range(dice.randint(0, 2) * (len(rows) > _ROWS // 2)):
+            self.dropped.append(rows.pop(dice.randrange(len(rows))))
+        for _ in range(dice.randint(0, 2)):
+            rows.append({"id": str(len(rows) + len(self.dropped) + 1), "text": "x"})
+        if dice.random() < 0.5:
+            dice.shuffle(rows)
+        for row in rows:
+            row["exported"] = len(self.story)
+        self._write_rows()
+        self._move_on()
+        self.run()
+
+    def rename_input(self):
+        """Without a key that is refused if it could repeat an effect, and the person adds one."""
+        self.stem = f"tickets{len(self.story)}"
+        self._write_rows()
+        self._move_on()
+        refunded = {each.order[:-1] for each in shop.effects(self.folder) if each.tool == "refund"}
+        at_risk = not self.design.once_per and refunded & {row["id"] for row in self.rows}
+        if not self.keyed and at_risk:
+            refused = self._command("submit", "agent.py", self.input, *self._options(), allowed=[2])
+            self._require("--key" in refused.err, f"{refused} did not offer a key: {refused.err}")
+        self.keyed = True
+        self.run()
+
+    def reword(self):
+        self.design.wording += 1
+        self._write_agent()
+        self._move_on()
+        if self.random.random() < 0.3:
+            self.start_afresh()
+        self.run()
+
+    def start_afresh(self):
+        self._move_on()
+        with self._redoing():
+            self._submit("--new", "--yes")
+
+    def redo_row(self):
+        with self._redoing():
+            self._on_batch("retry", "--rows", self.random.randint(1, _ROWS // 2 - 1))
+
+    def _move_on(self):
+        """A command that has yet to record its rows may do so after a later one, and undo that."""
+        self.batches += 1
+        at_work = {effect.pid for effect in shop.effects(self.folder)}
+        for command in self.running:
+            if command.pid not in at_work and command.status is None:
+                self.batches += 2
+                self.diary.redos.append(span := [time.time(), math.inf])
+                command.spans.append(span)
+
+    @contextmanager
+    def _redoing(self):
+        self.diary.redos.append(span := [time.time(), math.inf])
+        yield
+        # Calls that were under way are answered a little later, and a wave's much later.
+        span[1] = time.time() + 1
+
     def _finish(self):
         """Mend everything. Then the same command, with decisions and retries, ends every row."""
         self.design.max_iterations = 5
@@ -162,10 +248,11 @@ class Journey:
         for command in self.running:
             self._wait(command)
         self._judge()
-        self.budget = self.ceiling = 100
+        self.budget = self.most_budget = 100
+        self._submit()
         for _ in range(_ROUNDS_TO_FINISH):
             self._tell("finish")
-            self._command("resume", self.batch, "--budget", self.budget)
+            self._on_batch("resume")
             self.decide(share=1)
             self.retry()
             status = self._wait(last := self._start())
@@ -177,13 +264,26 @@ class Journey:
         self._require(self._wait(self._start()) == 0, "a finished batch did not stay so")
         self._require(self.model.calls == calls, "a finished batch called the model")
 
-    def _options(self):
-        return "--budget", self.budget, *["--economy"] * self.economy
+    def _options(self, new=False):
+        options = ["--budget", self.budget, *["--economy"] * self.economy]
+        options += ["--keep-results"] * (self.design.wording > 1 and not new)
+        return options + ["--key", "id"] * self.keyed
+
+    def _submit(self, *more):
+        self._command("submit", "agent.py", self.input, *self._options("--new" in more), *more)
+
+    def _on_batch(self, name, *arguments):
+        """It may not exist yet, or have spent more than a new budget."""
+        command = self._command(name, self.batch, *arguments, allowed=(0, 2))
+        excused = "There is no batch" in command.err or _SPENT in command.err
+        self._require(command.status == 0 or excused, f"{command} was refused: {command.err}")
+        return command
 
     def _start(self):
         out = f"out{len(self.story)}.jsonl"
         command = self._spawn("run", "agent.py", self.input, "-o", out, *self._options())
         command.output, command.rows = self.folder / out, [dict(row) for row in self.rows]
+        command.spans, command.batches = [], self.batches
         self.running.append(command)
         return command
 
@@ -220,24 +320,27 @@ class Journey:
         offences = []
         for command in [each for each in self.running if each.status is not None]:
             self.running.remove(command)
-            # Another command may have raised the budget, and spent it, as this one started.
-            overtaken = command.status == 2 and "cannot be its ceiling" in command.err
+            for span in command.spans:
+                span[1] = time.time()
+            # As it started, another command may have spent a higher budget or changed the batch.
+            overtaken = command.status == 2 and (_SPENT in command.err or command.spans)
             if not command.signalled and not overtaken:
                 self._check_exit(command, (0, 1, 3))
                 results = [*map(json.loads, command.output.read_text().splitlines())]
                 effects = shop.effects(self.folder)
                 offences += judge.result_offences(command.rows, results, effects, self.diary)
-                offences += self._failures(results)
+                offences += self._failures(results, command.batches < self.batches)
         offences += judge.effect_offences(shop.effects(self.folder), self.diary)
         offences += judge.payment_offences(self.model, self.diary)
-        if (bill := self.provider.stats.bill) > self.ceiling + 1e-9:
-            offences.append(f"the bill of ${bill:.4f} is past the ceiling of ${self.ceiling:.2f}")
+        if (bill := self.provider.stats.bill) > (ceiling := self.batches * self.most_budget) + 1e-9:
+            offences.append(f"the bill of ${bill:.4f} is past the ceiling of ${ceiling:.2f}")
         self._require(not offences, "; ".join(offences))
 
-    def _failures(self, results):
+    def _failures(self, results, superseded):
         for result in results:
             id, kind = result["input"]["id"], (result["error"] or {}).get("kind")
             excused = {None, "max_iterations", *["provider"] * (id in self.model.refused)}
+            excused |= {"cancelled", "superseded"} if superseded else set()
             if kind not in excused and not (kind == "crashed" and len(self.diary.kills) >= 4):
                 yield f"row {id} failed: {result['error']}"
 
@@ -249,6 +352,9 @@ class Journey:
         self._write("agent.py", self.design.source())
 
     def _write_rows(self):
+        """Each export has a folder of its own, so a command reads the one that it was given."""
+        self.input = f"export{len(self.story)}/{self.stem}.jsonl"
+        (self.folder / self.input).parent.mkdir(exist_ok=True)
         self._write(self.input, "".join(f"{json.dumps(row)}\n" for row in self.rows))
 
     def _write(self, name, text):
@@ -260,5 +366,5 @@ class Journey:
 
     def _require(self, condition, offence):
         if not condition:
-            setting = f"{self.design}, economy={self.economy}, in {self.folder}"
+            setting = f"{self.design}, economy={self.economy}, keyed={self.keyed}, in {self.folder}"
             raise Offence("\n".join([*self.story, setting, offence]))

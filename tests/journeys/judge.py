@@ -14,11 +14,11 @@ _IN_TRANSIT = 1.0
 class Diary:
     """What the person did, as far as it excuses or allows anything.
 
-    `kills` and `redos` are times. A redo asks for rows to be paid for again.
+    `kills` are times. A redo is a span of time in which rows may be set to be paid for again.
     """
 
     kills: list[float] = field(default_factory=list)
-    redos: list[float] = field(default_factory=list)
+    redos: list[list[float]] = field(default_factory=list)
     approved: set[tuple[str, int]] = field(default_factory=set)
     rejected: set[str] = field(default_factory=set)
 
@@ -43,7 +43,7 @@ def payment_offences(model, diary):
     for (system, prompt, turn), times in by_request.items():
         following = by_request.get((system, prompt, turn + 1), ())
         for first, again in pairwise(times):
-            if any(first - _IN_TRANSIT < redo < again for redo in diary.redos):
+            if any(first - _IN_TRANSIT < end and start < again for start, end in diary.redos):
                 continue
             killed = any(first - _IN_TRANSIT < kill < again for kill in diary.kills)
             if not killed or any(first < at < again for at in following):

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from turnmill import Agent, Critique, Debate, Pipeline, Supervisor, ToolContext, tool
+from turnmill import Agent, Cascade, Critique, Debate, Pipeline, Supervisor, ToolContext, tool
 from turnmill.guardrails import secrets
 from turnmill.simulator import Fault, Turn, call
 
-TEAMS = ("agent", "pipeline", "supervisor", "debate")
+TEAMS = ("agent", "pipeline", "supervisor", "debate", "cascade")
 NEEDS_APPROVAL = 100
 GUESS = "A guess."
 _MAX_TOKENS = 200
@@ -31,6 +31,7 @@ class Design:
     sequential: bool = False
     idempotent: bool = True
     max_iterations: int = 5
+    once_per: str | None = None
 
     def source(self):
         return f"from tests.journeys.shop import Design, build\n\nagent = build({self!r})\n"
@@ -68,13 +69,17 @@ def build(design):
         """Look an order up."""
         return "found"
 
-    @tool(idempotent=design.idempotent)
+    @tool(idempotent=design.idempotent, once_per=design.once_per, reads_row=False)
     async def notify(order: str, context: ToolContext) -> str:
         """Tell the customer."""
         await _act("notify", order, key=context.idempotency_key if design.idempotent else None)
         return "told"
 
-    @tool(approval=lambda amount: amount > NEEDS_APPROVAL, sequential=design.sequential)
+    @tool(
+        approval=lambda amount: amount > NEEDS_APPROVAL,
+        sequential=design.sequential,
+        once_per=design.once_per,
+    )
     async def refund(order: str, amount: int) -> str:
         """Refund an order."""
         return await _act("refund", order, amount)
@@ -95,6 +100,9 @@ def build(design):
             return Pipeline("shop", stages=[clerk(), member("editor")])
         case "debate":
             return Debate("shop", drafter=clerk(), critic=member("critic", output=Critique))
+        case "cascade":
+            stages = [clerk(), clerk("expert")]
+            return Cascade("shop", stages=stages, accept=lambda said: int(said.split()[0]) % 3 == 0)
     # A supervisor would answer with its specialist's failure, so that one has room enough.
     specialist = clerk(prompt="{prompt}", max_iterations=5, description="Handles a ticket.")
     return Supervisor(
@@ -126,10 +134,9 @@ def is_refused_once(id):
 
 @dataclass
 class Answered:
-    """`request` is the same for two calls that ask the same. `row` is its prompt."""
+    """`request` is the same for two calls that ask the same."""
 
     at: float
-    row: str
     request: tuple
 
 
@@ -148,14 +155,14 @@ class Model:
         id, text = parts[0].split()
         if f"wording {wording}" not in parts[-1]:
             self.mixed_wordings.append(id)
-        refusable = role in ("shop", "clerk") and self._team != "supervisor"
+        refusable = role in ("shop", "clerk", "expert") and self._team != "supervisor"
         if refusable and conversation.turn and is_refused_once(id) and id not in self.refused:
             self.refused.add(id)
             return Fault.invalid()
         if not conversation.tools_allowed:
             return GUESS
         request = conversation.system, conversation.prompt, conversation.turn
-        self.answered.append(Answered(time.time(), parts[0], request))
+        self.answered.append(Answered(time.time(), request))
         reply = self._reply(conversation, role, f"{parts[0]} {wording}", id, text)
         # Nearly all that is reserved, so that a ceiling with a leak is passed.
         said = {"calls": reply} if isinstance(reply, list) else {"text": reply}

@@ -9,7 +9,7 @@ from tests.journeys.journey import Journey, Offence
 
 @pytest.mark.parametrize(
     ("seed", "team", "economy"),
-    [(1, "agent", False), (2, "supervisor", False), (6, "pipeline", True)],
+    [(1, "agent", False), (2, "cascade", False), (6, "pipeline", True)],
 )
 def test_a_mix_of_commands_and_mishaps_keeps_the_promises(tmp_path, seed, team, economy):
     Journey(tmp_path, seed, team, economy).travel(moves=5 if economy else 16)

@@ -24,6 +24,8 @@ from turnmill.providers import DEFAULT_MODEL, Model, Setup, ToolCall, ToolSpec, 
 from turnmill.rows import find_column
 from turnmill.tools import ServerTool, Tool, Tools, flatten
 
+TOOL_OUTPUT_LIMIT = 16_000
+
 
 class Agent(AnyAgent[OutputT]):
     """A tool-using model that is run once for every row.
@@ -64,7 +66,7 @@ class Agent(AnyAgent[OutputT]):
         max_iterations: int = 10,
         max_tokens: int = 8192,
         max_run_tokens: int | None = None,
-        tool_output_limit: int = 16_000,
+        tool_output_limit: int = TOOL_OUTPUT_LIMIT,
         attachments: str | os.PathLike[str] | None = None,
         attachments_column: str = "attachments",
         history: str | None = None,

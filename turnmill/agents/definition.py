@@ -97,7 +97,7 @@ class Definition(Struct, frozen=True):
     def version(self) -> str:
         """A digest of all that the models are sent. Limits, prices and addresses are left out."""
         words = {path: _words(member) for path, member in self.authored.items()}
-        return _digest([self.name, self._structure(), words])
+        return _digest([self._structure(), words])
 
     @property
     def queue(self) -> str:

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
@@ -37,6 +38,20 @@ def load_agent(reference: str) -> AnyAgent[Any]:
     if found:
         advice = f"Name one of those it has: {', '.join(f'{source}:{name}' for name in found)}."
     raise DefinitionError(f"{source} has no agent called `{attribute or 'agent'}`. {advice}")
+
+
+def load_functions(source: str | None) -> dict[str, Any]:
+    """Those that the file itself defines, unless their names start with an underscore."""
+    if source is None:
+        return {}
+    module = load_module(source)
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
+        and value.__module__ == module.__name__
+        and not name.startswith("_")
+    }
 
 
 def load_module(source: str) -> ModuleType:

@@ -61,4 +61,5 @@ def _use_tools(
     results = yield from tool_calls.perform(agent, agent.dispatch(run, calls), talk.doubts)
     if guards.at["result"]:
         yield from tool_calls.screen_results(guards, calls, results)
+    tool_calls.report(run, calls, results, agent.tool_output_limit)
     return results

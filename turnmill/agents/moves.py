@@ -7,7 +7,7 @@ and anything that is not (a model, a tool, a user's check) must be a move.
 """
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -28,8 +28,20 @@ LOOP_VERSION = 1
 Place = tuple[int, int]
 
 
+class Observed(Struct, omit_defaults=True):
+    """A call and its result as a model saw them, after its guardrails."""
+
+    tool: str
+    arguments: Any
+    text: str
+    ok: bool = True
+
+
 class Opening(Struct, omit_defaults=True):
-    """How a run begins. `attachments` holds types and digests; `problem` fails the row at once."""
+    """How a run begins. `attachments` holds types and digests; `problem` fails the row at once.
+
+    `known` is what earlier runs at the same task observed. A run that `reports` hands back its own.
+    """
 
     text: str
     history: list[Said] = []
@@ -39,6 +51,8 @@ class Opening(Struct, omit_defaults=True):
     formats: dict[str, str] = {}
     # The digest of a document that follows the prompt in `text`, which named no column for it.
     document: str = ""
+    known: list[Observed] = []
+    reports: bool = False
 
 
 @dataclass
@@ -54,6 +68,8 @@ class Run:
     media: list[Media]
     state: Any = None
     upcoming: "StepMove | None" = None
+    # What it and its children have to report.
+    observed: list[Observed] = field(default_factory=list)
 
     @cached_property
     def row(self) -> Json:

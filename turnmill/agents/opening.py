@@ -7,7 +7,9 @@ from msgspec import convert, structs
 from turnmill import codec
 from turnmill.agents.conversation import Carried, Conversation
 from turnmill.agents.guards import Subject
-from turnmill.agents.moves import Moves, Run
+from turnmill.agents.known import with_known
+from turnmill.agents.member import SUMMARISER
+from turnmill.agents.moves import Moves, Observed, Run
 from turnmill.agents.prompts import BadRow, as_text
 from turnmill.agents.recall import RECALL, with_notes
 from turnmill.providers import Said
@@ -20,7 +22,9 @@ def begin(agent: "Agent[Any]", run: Run) -> Moves[Conversation]:
     # A supervisor has the folder of its specialists, whose files it does not see itself.
     media = run.media if agent.sees_attachments or not agent.attachments else []
     if run.state is not None:
-        return Conversation(agent, [], media, convert(run.state, Carried))
+        carried = convert(run.state, Carried)
+        run.observed = [Observed(SUMMARISER, {}, carried.recap)]
+        return Conversation(agent, [], media, carried)
     task, history = run.opening.text, run.opening.history
     if agent.guards.at["input"]:
         subjects = [Subject(text) for text in [*(said.text for said in history), task]]
@@ -29,6 +33,8 @@ def begin(agent: "Agent[Any]", run: Run) -> Moves[Conversation]:
         history = [structs.replace(s, text=text) for s, text in zip(history, earlier, strict=True)]
     if RECALL in agent.tools:
         task = yield from with_notes(agent, task)
+    if run.opening.known:
+        task = yield from with_known(agent.guards, task, run.opening.known)
     return Conversation(agent, history, media, Carried(task))
 
 

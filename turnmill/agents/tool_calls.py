@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from turnmill.agents.conversation import shown
 from turnmill.agents.guards import Guards, Subject
 from turnmill.agents.member import AnyAgent
-from turnmill.agents.moves import Call, Delegate, Done, Moves
+from turnmill.agents.moves import Call, Delegate, Done, Moves, Observed, Run
 from turnmill.agents.prompts import as_text
 
 DOUBT = "An earlier call to this tool in this run failed and may have gone through. Check first."
@@ -85,6 +86,18 @@ def screen_results(
         elif subject.rewritten:
             is_json = not isinstance(value, str | None)
             results[index] = structs.replace(done, text=as_text(value), is_json=is_json)
+
+
+def report(run: Run, calls: Sequence[Call], results: Sequence[Done], limit: int) -> None:
+    """Note the results for whoever takes the task over, if somebody may."""
+    if not run.opening.reports:
+        return
+    for call, done in zip(calls, results, strict=True):
+        if call.refused != "invalid":
+            files = "".join(f"\n[{media.type}, not shown]" for media in done.media)
+            run.observed.append(
+                Observed(call.tool, call.arguments, shown(done, limit) + files, done.ok)
+            )
 
 
 def _groups(agent: AnyAgent[object], moves: Sequence[Call | Delegate]) -> list[list[int]]:

@@ -24,6 +24,7 @@ from turnmill.ledger import (
     batches,
     control,
     deletion,
+    divergences,
     handover,
     reports,
     retries,
@@ -190,6 +191,7 @@ class Batch(Products[OutputT]):
         *,
         rows: str | Iterable[int] | None = None,
         where: Where | None = None,
+        diverged: bool = False,
         tool_errors: bool = False,
         repeat_side_effects: bool = False,
     ) -> Retried:
@@ -202,12 +204,14 @@ class Batch(Products[OutputT]):
             kinds: Only rows whose error is of one of these kinds.
             rows: Redo these from their start, even if they succeeded: numbers, or "3,10-20".
             where: Likewise the rows that have these values in their input or output.
+            diverged: Likewise those that `replay` found to diverge, or that failed as `diverged`.
             tool_errors: Redo ended rows from their first tool call that failed.
             repeat_side_effects: Let these rows have again the effects that they have had.
         """
         database = self._database
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        choice = Choice(kinds, tool_errors, self._select(rows, where), repeat_side_effects)
+        selected = self._select(rows, where, diverged)
+        choice = Choice(kinds, tool_errors, selected, repeat_side_effects)
         control.settle(database, self.id)
         with self._agents_lock():
             chosen = database.read(retries.candidates, self.id, choice)
@@ -218,6 +222,8 @@ class Batch(Products[OutputT]):
                 report.add(database.write(handover.retry, self.id, some, choice))
         if report.rows:
             self._note("retried")
+        if selected and not (kinds or tool_errors or report.still_running):
+            database.write(divergences.forget, self.id, selected)
         self.start()
         return report
 
@@ -251,7 +257,9 @@ class Batch(Products[OutputT]):
         """No run that has ended is reopened while a submission decides to keep it."""
         return self._database.exclusive(f"agent {self._database.read(batches.get, self.id).agent}")
 
-    def _select(self, rows: str | Iterable[int] | None, where: Where | None) -> set[int] | None:
+    def _select(
+        self, rows: str | Iterable[int] | None, where: Where | None, diverged: bool
+    ) -> set[int] | None:
         chosen = None
         if rows is not None:
             total = self._database.read(batches.get, self.id).total
@@ -261,6 +269,12 @@ class Batch(Products[OutputT]):
             found = selection.matching(
                 self._plain(None), where, columns, self.definition.fields or ()
             )
+            chosen = found if chosen is None else chosen & found
+        if diverged:
+            found = self._database.read(divergences.rows_of, self.id)
+            found |= {
+                r.row for r in self._plain("failed") if r.error and r.error.kind == "diverged"
+            }
             chosen = found if chosen is None else chosen & found
         return chosen
 

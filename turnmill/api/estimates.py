@@ -8,8 +8,10 @@ from typing import Any, Unpack
 from msgspec import Struct
 
 from turnmill.agents.member import AnyAgent
-from turnmill.api import entry
+from turnmill.agents.teams.cascade import Cascade
+from turnmill.api import entry, pace
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
+from turnmill.api.cascades import CascadeEstimate, SideRuns, compare
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions
 from turnmill.api.extrapolation import Range, extrapolate
@@ -40,6 +42,7 @@ class Estimate(Struct):
     seconds: Range
     limited_by: str
     notes: list[str]
+    cascade: CascadeEstimate | None = None
 
 
 def estimate(
@@ -63,7 +66,7 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
     stored = database.read(batches.get, batch.id)
     left = database.read(pilots.candidates, stored)
     if not left:
-        nothing, notes = Range(0, 0, 0), list(_notes(batch.status(), 0))
+        nothing, notes = Range(0, 0, 0), list(_notes(batch.status(), []))
         return Estimate(batch.name, 0, 0, 0, nothing, nothing, "having no row to start", notes)
     most = min(len(left), pilot or max(_FIRST_ROWS, min(_MOST_ROWS, len(left) // 10)))
     # Seeded by the batch, so that asking again pays for no other rows.
@@ -77,52 +80,100 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
             batch.stop()
         if status.state in ("paused", "cancelled", "out_of_budget"):
             raise TurnmillError(" ".join(["The pilot could not finish.", *status.reasons]))
-        found = _predict(batch, status, chosen[:size], len(left), concurrency)
-        cost = found.cost_usd
+        sample = _Sample(batch, chosen[:size], len(left))
+        stories = [batch.transcript(row) for row in chosen[:size]]
+        cost = None if status.cost_usd is None else sample.cost(stories)
         if size == most or not cost or cost.high - cost.likely <= _CLOSE_ENOUGH * cost.likely:
-            return found
+            break
         size = min(most, 2 * size)
+    cascade = None
+    if isinstance(batch.agent, Cascade):
+        stories, cascade = _weigh(batch.agent, sample, stories, SideRuns(batch, concurrency))
+        cost = cost and sample.cost(stories)
+    seconds, limited_by = sample.duration(stories, status, concurrency)
+    notes = list(_notes(status, stories))
+    figures = status.cost_usd, cost, seconds, limited_by
+    return Estimate(batch.name, len(left), size, *figures, notes, cascade)
 
 
-def _predict(
-    batch: Batch[Any], status: BatchStatus, rows: list[int], total: int, concurrency: int
-) -> Estimate:
-    stories = [batch.transcript(row) for row in rows]
-    tariffs = {model.name: batch.definition.tariff(model) for model in batch.definition.models}
-    sizes, all_sizes = batch.deployment.database.read(pilots.sizes, batch.id, rows)
-    warming = _cache_warming(stories, tariffs)
-    measured = [_measure(story) for story in stories]
+class _Sample:
+    """The pilot's rows among the `total` that are to run. Stories come in the order of `rows`."""
 
-    def rest(values: list[float]) -> Range:
-        return extrapolate(sizes, values, total - len(rows), all_sizes - sum(sizes))
+    def __init__(self, batch: Batch[Any], rows: list[int], total: int) -> None:
+        definition = batch.definition
+        self._tariffs = {model.name: definition.tariff(model) for model in definition.models}
+        self._sizes, all_sizes = batch.deployment.database.read(pilots.sizes, batch.id, rows)
+        self._others, self._others_size = total - len(rows), all_sizes - sum(self._sizes)
 
-    cost = None
-    if status.cost_usd is not None:
-        # The real run warms the cache once more. Its other rows pay what a warm one does.
-        steady = rest([row["cost"] - extra for row, extra in zip(measured, warming, strict=True)])
-        again = max(warming) if len(rows) < total else 0
-        cost = steady.scaled(1, sum(row["cost"] for row in measured) + again)
-    slots = concurrency * max(1, status.workers)
-    paces = {
-        f"a concurrency of {slots:,}": rest([m["seconds"] for m in measured]).scaled(1 / slots)
-    }
-    for quota in status.quota:
-        name = f"the limit of {quota.per_minute:,.0f} {quota.limit.replace('_', ' ')} a minute"
-        amounts = [row[f"{quota.model} {quota.limit}"] for row in measured]
-        paces[name] = rest(amounts).scaled(60 / quota.per_minute)
-    limited_by = max(paces, key=lambda name: paces[name].likely)
-    seconds = paces[limited_by].scaled(1, max(row["seconds"] for row in measured))
-    notes = list(_notes(status, len(rows)))
-    return Estimate(batch.name, total, len(rows), status.cost_usd, cost, seconds, limited_by, notes)
+    def cost(self, stories: list[Transcript]) -> Range:
+        """Of all the rows."""
+        steady, besides = self._costs(stories)
+        return self._rest(steady).scaled(1, besides)
+
+    def saving(self, stories: list[Transcript], dearer: list[Transcript]) -> Range:
+        """A row's two costs rise and fall together, so it is their difference that is sampled."""
+        (steady, besides), (high, more) = self._costs(stories), self._costs(dearer)
+        gaps = [other - one for one, other in zip(steady, high, strict=True)]
+        # Only values that are not negative can be extrapolated.
+        lift = max(0, -min(gaps))
+        lifted = self._rest([gap + lift for gap in gaps])
+        return lifted.scaled(1, more - besides - lift * self._others)
+
+    def duration(
+        self, stories: list[Transcript], status: BatchStatus, concurrency: int
+    ) -> tuple[Range, str]:
+        measured, workers = [*map(_measure, stories)], max(1, status.workers)
+        seconds, slots = [row["seconds"] for row in measured], concurrency * workers
+        calls = self._rest([row["calls"] for row in measured])
+        paces = {
+            f"a concurrency of {slots:,}": pace.by_slots(self._rest(seconds), calls, slots),
+            "the workers' CPU": pace.by_cpu(calls, workers),
+        }
+        for quota in status.quota:
+            name = f"the limit of {quota.per_minute:,.0f} {quota.limit.replace('_', ' ')} a minute"
+            amounts = [row[f"{quota.model} {quota.limit}"] for row in measured]
+            paces[name] = pace.by_quota(self._rest(amounts), quota.per_minute)
+        return pace.duration(paces, seconds, self._others)
+
+    def _costs(self, stories: list[Transcript]) -> tuple[list[float], float]:
+        """What each row would pay with a warm cache, and what the batch pays beside the others."""
+        costs = [_measure(story)["cost"] for story in stories]
+        warming = _cache_warming(stories, self._tariffs)
+        # The real run warms the cache once more.
+        again = max(warming) if self._others else 0
+        return [cost - extra for cost, extra in zip(costs, warming, strict=True)], sum(
+            costs
+        ) + again
+
+    def _rest(self, values: list[float]) -> Range:
+        return extrapolate(self._sizes, values, self._others, self._others_size)
+
+
+def _weigh(
+    cascade: Cascade[Any], sample: _Sample, stories: list[Transcript], side: SideRuns
+) -> tuple[list[Transcript], CascadeEstimate]:
+    """Returns the stories too, with an end to those that had stopped at a tool."""
+    if held := [story for story in stories if story.result.status == "waiting"]:
+        ended = iter(side.run(cascade, held, "faked"))
+        stories = [next(ended) if story.result.status == "waiting" else story for story in stories]
+    alone = side.run(cascade.last_alone(), stories, "last-stage")
+    found = compare(cascade, stories, alone)
+    found.comparison_cost_usd = side.cost_usd
+    if all(story.result.cost_usd is not None for story in (*stories, *alone)):
+        found.last_stage_cost_usd = sample.cost(alone)
+        found.saving_usd = sample.saving(stories, alone)
+    return stories, found
 
 
 def _measure(story: Transcript) -> dict[str, float]:
     """A row's cost, time, and use of each model's limits."""
-    calls = [step for step in _all_steps(story.steps) if step.usage]
+    calls = [step for step in _all_steps(story.steps) if step.kind == "infer" and step.started_at]
     # A row that is held at a tool has at least one more call to make, much like its last.
     calls += calls[-1:] if story.result.status == "waiting" else []
     found: dict[str, float] = defaultdict(float)
-    found["seconds"] = sum(step.seconds or 0 for step in _all_steps(story.steps))
+    tools = [step for step in _all_steps(story.steps) if step.kind == "tool"]
+    found["seconds"] = sum(step.seconds or 0 for step in (*calls, *tools))
+    found["calls"] = len(calls) + len(tools)
     for call in calls:
         usage, model = call.usage or Usage(), call.name.partition(":")[2]
         found["cost"] += call.cost_usd or 0
@@ -163,13 +214,14 @@ def _all_steps(steps: list[TranscriptStep]) -> Iterator[TranscriptStep]:
         yield from _all_steps(step.steps)
 
 
-def _notes(status: BatchStatus, rows: int) -> Iterator[str]:
+def _notes(status: BatchStatus, stories: list[Transcript]) -> Iterator[str]:
     if status.came_as and (unfinished := status.came_as.unfinished):
         yield f"{unfinished:,} rows that have started go on where they are, and are not priced."
-    if held := status.rows["waiting"]:
+    if held := sum(story.result.status == "waiting" for story in stories):
         yield (
-            f"{held:,} of the {rows:,} pilot rows stopped at a tool that is not read-only. One "
-            "more model call is counted for each, so rows that need several will cost more."
+            f"{held:,} of the {len(stories):,} pilot rows stopped at a tool that is not "
+            "read-only. One more model call is counted for each, so rows that need several will "
+            "cost more."
         )
     for error in status.errors:
         yield f"{error.rows:,} pilot rows failed, such as row {error.example_row}: {error.message}"

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 from msgspec import Struct
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class Range(Struct):
@@ -16,6 +18,22 @@ class Range(Struct):
 
     def scaled(self, factor: float, plus: float = 0) -> "Range":
         return Range(*(plus + factor * value for value in (self.low, self.likely, self.high)))
+
+    def __add__(self, other: "Range") -> "Range":
+        return Range(self.low + other.low, self.likely + other.likely, self.high + other.high)
+
+    def __mul__(self, other: "Range") -> "Range":
+        """For ranges with no negative values."""
+        return Range(self.low * other.low, self.likely * other.likely, self.high * other.high)
+
+
+def share(hits: float, count: float) -> Range:
+    """A sample's share, with Wilson's interval."""
+    p = hits / count
+    centre, scale = p + _Z**2 / (2 * count), 1 + _Z**2 / count
+    reach = _Z * math.sqrt(p * (1 - p) / count + _Z**2 / (4 * count**2))
+    low, high = (centre - reach) / scale, (centre + reach) / scale
+    return Range(min(p, max(0.0, low)), p, max(p, min(1.0, high)))
 
 
 def extrapolate(

@@ -44,6 +44,11 @@ class Products(Generic[OutputT]):
         self._database, self._agent = deployment.database, agent
 
     @property
+    def agent(self) -> AnyAgent[OutputT] | None:
+        """Its code, if this handle was given that."""
+        return self._agent
+
+    @property
     def definition(self) -> Definition:
         """The agent as it was frozen."""
         with self._database.reading() as tx:

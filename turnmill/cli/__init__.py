@@ -18,6 +18,7 @@ from turnmill.cli import (
     run,
     serve,
     status,
+    trials,
     worker,
 )
 from turnmill.errors import DiskFull, TurnmillError
@@ -35,6 +36,7 @@ for module in (
     demo,
     run,
     ask,
+    trials,
     estimate,
     worker,
     status,

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 
-def _batch_names(incomplete: str) -> list[str]:
+def batch_names(incomplete: str) -> list[str]:
     from turnmill.api.entry import list_batches
     from turnmill.errors import TurnmillError
 
@@ -19,13 +19,13 @@ Agent = Annotated[str, Argument(help="support.py, support.py:agent or package.mo
 Input = Annotated[
     str, Argument(help="A file of rows, a folder, a glob, a URL, or - for standard input.")
 ]
-Batch = Annotated[str, Argument(help="The batch's name.", autocompletion=_batch_names)]
+Batch = Annotated[str, Argument(help="The batch's name.", autocompletion=batch_names)]
 NewestBatch = Annotated[
     str | None,
-    Argument(help="The batch's name. [default: the newest]", autocompletion=_batch_names),
+    Argument(help="The batch's name. [default: the newest]", autocompletion=batch_names),
 ]
 InBatch = Annotated[
-    str | None, Option("--batch", help="The batch's name.", autocompletion=_batch_names)
+    str | None, Option("--batch", help="The batch's name.", autocompletion=batch_names)
 ]
 OUT_HELP = "Results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet, here or at a URL, or - to print."
 Out = Annotated[str, Option("--out", "-o", metavar="OUT", help=OUT_HELP)]
@@ -70,6 +70,13 @@ Encoding = Annotated[str | None, Option(help="The input's encoding. [default: de
 Sheet = Annotated[str | None, Option(help="The sheet of a workbook.")]
 Query = Annotated[
     str | None, Option(metavar="SQL", help="The rows to take, when INPUT is a database URL.")
+]
+OtherModel = Annotated[str | None, Option(help="Use this model in place of the agent's.")]
+Fakes = Annotated[
+    str | None, Option(metavar="FILE.py", help="Functions that replace the tools so named.")
+]
+Real = Annotated[
+    list[str] | None, Option(metavar="TOOL", help="Run this tool, though it is not read-only.")
 ]
 Concurrency = Annotated[int, Option(metavar="N", min=1, help="Steps in flight per process.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Answer yes to every question.")]

@@ -88,6 +88,9 @@ def retry(
         list[str] | None,
         Option(metavar="COLUMN=VALUE", help="Redo the rows with this in their input or output."),
     ] = None,
+    diverged: Annotated[
+        bool, Option("--diverged", help="Redo the rows that `replay` found to diverge.")
+    ] = False,
     tool_errors: Annotated[
         bool, Option("--tool-errors", help="Redo rows from their first tool call that failed.")
     ] = False,
@@ -105,12 +108,15 @@ def retry(
         kind or (),
         rows=rows,
         where=where,
+        diverged=diverged,
         tool_errors=tool_errors,
         repeat_side_effects=repeat_side_effects,
     )
     if json:
         report_json(done)
     say(f"Retrying {counted(done.rows, 'row')}.")
+    if diverged and not (done.rows or done.still_running):
+        say(f"None is known to diverge. To look: turnmill replay AGENT {shlex.quote(batch)}")
     if done.still_running:
         say(f"Left {counted(done.still_running, 'row')} with a step under way. Retry again soon.")
     now = found.status()

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,6 +13,8 @@ from turnmill.cli.run import enter, options_in
 
 if TYPE_CHECKING:
     from turnmill.api.batch import Batch
+    from turnmill.api.cascades import CascadeEstimate
+    from turnmill.api.extrapolation import Range
 
 commands = typer.Typer()
 _NAME_THE_ROWS = ("name", "limit", "encoding", "sheet")
@@ -63,10 +66,35 @@ def estimate(
         budget_hint = f" --budget {math.ceil(1.1 * cost.high + 1)}"
     low, likely, high = map(roughly, (time.low, time.likely, time.high))
     lines.append(f"Duration  about {likely} ({low} to {high}), set by {found.limited_by}")
+    lines += _cascade_lines(found.cascade) if found.cascade else []
     report(plain("\n".join([*lines, *found.notes])))
     same = [f"--{k}={v}" for k, v in options.items() if v and k in _NAME_THE_ROWS]
     same += [f"--key={column}" for column in key or ()]
     say(f"Next: turnmill run {shlex.join([agent, str(input), *same])} -o results.csv{budget_hint}")
+
+
+def _cascade_lines(found: "CascadeEstimate") -> Iterator[str]:
+    from turnmill.money import money
+
+    def percent(share: "Range") -> str:
+        return f"{share.likely:.0%} ({share.low:.0%} to {share.high:.0%})"
+
+    def signed(amount: float) -> str:
+        return "-" * (amount < 0) + money(abs(amount))
+
+    yield f"Escalated {percent(found.escalated)} of the rows go past the first stage"
+    if found.agreement:
+        yield (
+            f"Agreement {percent(found.agreement)} of {found.compared:,} accepted answers are the "
+            "same as the last stage's"
+        )
+    for name, share in found.by_field.items():
+        yield f"          {percent(share)} in {name}"
+    if (saving := found.saving_usd) and (alone := found.last_stage_cost_usd):
+        low, likely, high = map(signed, (saving.low, saving.likely, saving.high))
+        whole = f"{money(alone.likely)} for the last stage alone"
+        yield f"Saving    about {likely} ({low} to {high}), of {whole}"
+    yield f"Comparing the stages cost a further {money(found.comparison_cost_usd)}."
 
 
 def _absent_workers(batch: "Batch[Any]") -> list[str]:

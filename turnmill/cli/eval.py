@@ -1,6 +1,6 @@
 """Commands that find out whether an agent works, before a big batch does."""
 
-import inspect
+import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
@@ -38,14 +38,10 @@ def evaluate(
     agent: a.Agent,
     cases: Annotated[Path, Argument(help="Rows with `expected` columns.", readable=False)],
     repeats: Annotated[int, Option(metavar="N", min=1, help="Runs of each case.")] = 1,
-    model: Annotated[str | None, Option(help="Use this model in place of the agent's.")] = None,
+    model: a.OtherModel = None,
     judge: Annotated[str | None, Option(help="Grades rubrics. [default: the agent's]")] = None,
-    fakes: Annotated[
-        str | None, Option(metavar="FILE.py", help="Functions that replace the tools so named.")
-    ] = None,
-    real: Annotated[
-        list[str] | None, Option(metavar="TOOL", help="Run this tool, though it is not read-only.")
-    ] = None,
+    fakes: a.Fakes = None,
+    real: a.Real = None,
     approve: Annotated[bool, Option("--approve", help="Grant requests for approval.")] = False,
     checks: Annotated[
         str | None, Option(metavar="FILE.py", help="The functions that cases name.")
@@ -66,12 +62,13 @@ def evaluate(
 ) -> None:
     """Score an agent on a file of cases. Only read-only tools run for real."""
     from turnmill.api.deployment import Deployment
+    from turnmill.api.reexports import load_functions
+    from turnmill.api.unattended import Unfinished
     from turnmill.cli.progress import watch
     from turnmill.cli.terminal import ask, say
     from turnmill.evaluation.comparison import require_shared
     from turnmill.evaluation.reports import list_reports
     from turnmill.evaluation.runner import EvalOptions, Evaluation
-    from turnmill.evaluation.unattended import Unfinished
 
     deployment, loaded = Deployment.from_environment(), _load(agent)
     _check_options(against, max_cost_growth, junit)
@@ -79,7 +76,9 @@ def evaluate(
     # What the user's tools and checks print must not mix with the report.
     with redirect_stdout(sys.stderr):
         options = EvalOptions(repeats=repeats, model=model, judge=judge, approve=approve)
-        options |= EvalOptions(fakes=_functions(fakes), real=real or (), checks=_functions(checks))
+        options |= EvalOptions(
+            fakes=load_functions(fakes), real=real or (), checks=load_functions(checks)
+        )
         options |= EvalOptions(budget=budget, name=name, new=new, concurrency=concurrency)
         options |= EvalOptions(limit=limit, encoding=encoding, sheet=sheet)
         evaluation = Evaluation(loaded, str(cases), options)
@@ -128,11 +127,14 @@ def replay(
 ) -> None:
     """Drive today's code with a batch's recorded replies, and show where rows first diverge."""
     from turnmill import evaluation
+    from turnmill.cli.terminal import say
     from turnmill.evaluation.text import describe_replay
 
     with redirect_stdout(sys.stderr):
         replayed = evaluation.replay(_load(agent), batch, limit)
     _show(describe_replay(replayed), replayed, json)
+    if replayed.divergences:
+        say(f"To redo them: turnmill retry {shlex.quote(replayed.batch)} --diverged")
     raise typer.Exit(int(bool(replayed.divergences)))
 
 
@@ -157,22 +159,6 @@ def _load(reference: str) -> "AnyAgent[Any]":
 
     with redirect_stdout(sys.stderr):
         return load_agent(reference)
-
-
-def _functions(source: str | None) -> dict[str, Any]:
-    """Those that the file itself defines, unless their names start with an underscore."""
-    from turnmill.api.reexports import load_module
-
-    if source is None:
-        return {}
-    module = load_module(source)
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
-        and value.__module__ == module.__name__
-        and not name.startswith("_")
-    }
 
 
 def _check_options(against: str | None, max_cost_growth: float | None, junit: Path | None) -> None:

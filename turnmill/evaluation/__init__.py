@@ -1,12 +1,12 @@
 """Scoring an agent on cases, replaying a batch over new code, and checking an agent for free."""
 
+from turnmill.api.unattended import Unfinished
 from turnmill.evaluation.comparison import Comparison, compare
 from turnmill.evaluation.lint import check
 from turnmill.evaluation.replays import replay
 from turnmill.evaluation.reports import Report, find_report, list_reports
 from turnmill.evaluation.runner import evaluate
 from turnmill.evaluation.traces import Trace
-from turnmill.evaluation.unattended import Unfinished
 
 __all__ = [
     "Comparison",

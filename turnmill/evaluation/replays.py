@@ -14,10 +14,11 @@ from turnmill.agents.output import Output
 from turnmill.agents.prompts import Prompt
 from turnmill.api.batch import Batch
 from turnmill.api.entry import enter, find
+from turnmill.api.unattended import in_this_process, see_through
 from turnmill.codec import Json
 from turnmill.errors import InputError
 from turnmill.evaluation.recordings import Divergence, Recording, Repeat, can_repeat
-from turnmill.evaluation.unattended import in_this_process, see_through
+from turnmill.ledger import divergences as ledger_divergences
 from turnmill.ledger import reports
 
 _ROW = "_replayed"
@@ -36,7 +37,10 @@ class Replayed(Struct):
 def replay(
     agent: AnyAgent[Any], batch: Batch[Any] | str | None = None, limit: int | None = None
 ) -> Replayed:
-    """Replay the rows that have ended, of this batch or of the newest."""
+    """Replay the rows that have ended, of this batch or of the newest.
+
+    `Batch.retry(diverged=True)` then redoes those that diverge.
+    """
     # This handle has no agent, so it reads answers as the JSON that was stored.
     found = find(batch.name, batch.deployment) if isinstance(batch, Batch) else find(batch)
     old = found.definition
@@ -52,7 +56,7 @@ def replay(
             break
         if result.status not in ("succeeded", "failed"):
             continue
-        replayed.rows += 1
+        replayed.rows, last = replayed.rows + 1, result.row
         family = found.deployment.database.read(reports.family, found.id, result.row)
         for item in Recording(agent, result, family).follow():
             if isinstance(item, Divergence):
@@ -66,6 +70,7 @@ def replay(
         raise InputError(f"No row of batch {found.name} has ended, so there is nothing to replay.")
     divergences |= _repeat(found, agent, pending)
     replayed.divergences = [divergences[row] for row in sorted(divergences)]
+    found.deployment.database.write(ledger_divergences.note, found.id, divergences.keys(), last)
     return replayed
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import NormalDist, fmean, pvariance
+from statistics import fmean, pvariance
 from typing import Any
 
 from msgspec import Struct
@@ -11,10 +11,9 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import find
+from turnmill.api.extrapolation import share
 from turnmill.errors import InputError
 from turnmill.ledger import evaluations
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 class CaseFailure(Struct):
@@ -87,10 +86,8 @@ def rate_of(cases: Sequence[Sequence[bool]]) -> Rate:
         n = len(cases)
     elif spread:
         n = min(n, len(cases) * p * (1 - p) / spread)
-    centre, scale = p + _Z**2 / (2 * n), 1 + _Z**2 / n
-    reach = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
-    low, high = (centre - reach) / scale, (centre + reach) / scale
-    return Rate(p, min(p, max(0.0, low)), max(p, min(1.0, high)))
+    found = share(p * n, n)
+    return Rate(p, min(p, found.low), max(p, found.high))
 
 
 def total(costs: Sequence[float | None]) -> float | None:

@@ -9,20 +9,20 @@ from msgspec import structs
 
 from turnmill import codec
 from turnmill.agents.definition import Definition
+from turnmill.agents.fakes import faked, made_safe
 from turnmill.agents.member import AnyAgent
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions, enter, without_a_terminal
 from turnmill.api.submission import Confirm, Source
+from turnmill.api.unattended import Wait, in_this_process, see_through
 from turnmill.errors import InputError
 from turnmill.evaluation.cases import Case, read_cases
 from turnmill.evaluation.checks import Check, failures
 from turnmill.evaluation.eval_agent import CASE, EvalAgent, graded
-from turnmill.evaluation.fakes import faked, made_safe
 from turnmill.evaluation.fingerprint import fingerprint
 from turnmill.evaluation.reports import CaseResult, Report, Trial, rate_of, total
 from turnmill.evaluation.traces import trace
-from turnmill.evaluation.unattended import Wait, in_this_process, see_through
 from turnmill.ledger import batches, evaluations
 from turnmill.providers import Model
 from turnmill.rows import read_rows

@@ -313,7 +313,8 @@ class Change:
 
     def _report_to(self, parent: StoredRun, child: StoredRun, end: End) -> None:
         output = None if end.output is None else codec.loads(end.output)
-        result = codec.dumps(ChildResult(output, end.error_kind, end.error, self._in_doubt(child)))
+        doubtful = self._in_doubt(child)
+        result = codec.dumps(ChildResult(output, end.error_kind, end.error, doubtful, end.observed))
         record = Record(parent.id, *ids.place_of(child.id), "child", "", None, result)
         record.outcome = "failed" if end.error_kind else "ok"
         record.cost = None if child.unpriced else child.cost

@@ -59,10 +59,9 @@ class WorkerInfo(Struct):
     known_dead: bool
 
 
-_IN_SERVICE = workers.c.process != ""
 _STAMP = (
     update(workers)
-    .where(workers.c.id == bindparam("lease"), _IN_SERVICE)
+    .where(workers.c.id == bindparam("lease"))
     .values(last_group=bindparam("group"), seen_at=Now())
     .returning(workers.c.seen_at)
 )
@@ -104,7 +103,7 @@ def stamp(tx: Transaction, lease: str, group: int) -> bool:
 
 
 def serial(tx: Transaction, lease: str) -> int | None:
-    query = select(workers.c.last_group).where(workers.c.id == lease, _IN_SERVICE).with_for_update()
+    query = select(workers.c.last_group).where(workers.c.id == lease).with_for_update()
     found: int | None = tx.scalar(query)
     return found
 
@@ -121,7 +120,6 @@ def list_workers(tx: Transaction, database: Database) -> list[WorkerInfo]:
     found = []
     for id, name, offer, seen_at, now in tx.all(_WORKERS):
         alive = _is_locked(database, id) if database.file else now - seen_at < lease_seconds()
-        alive &= seen_at != _KNOWN_DEAD
         known_dead = not alive and (database.file is not None or seen_at == _KNOWN_DEAD)
         found.append(WorkerInfo(id, name, codec.decode(offer, Offer), alive, known_dead))
     return found

@@ -408,6 +408,14 @@ class RatingRow(LedgerModel, table=True):
     at: float = moment()
 
 
+class DivergenceRow(LedgerModel, table=True):
+    """A row that the latest replay of it found to diverge."""
+
+    __tablename__ = "turnmill_divergences"
+    batch_id: int = Field(primary_key=True)
+    row: int = Field(primary_key=True)
+
+
 class EvaluationRow(LedgerModel, table=True):
     """The report of a batch that was an evaluation."""
 
@@ -461,6 +469,7 @@ files = table_of(FileRow)
 quotas = table_of(QuotaRow)
 waves = table_of(WaveRow)
 ratings = table_of(RatingRow)
+divergences = table_of(DivergenceRow)
 evaluations = table_of(EvaluationRow)
 traces = table_of(TraceRow)
 exports = table_of(ExportRow)

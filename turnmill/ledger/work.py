@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from turnmill import codec
-from turnmill.agents.moves import Call
+from turnmill.agents.moves import Call, Observed
 from turnmill.ledger import ids
 from turnmill.ledger.repeats import Intent, Ruling
 from turnmill.providers.exchange import Usage
@@ -214,6 +214,7 @@ class End(Struct):
     blamed: list[tuple[int, int]] = []
     # False for a helper such as a summariser, whose model is not the one that gave the answer.
     answers: bool = True
+    observed: list[Observed] = []
 
     def __post_init__(self) -> None:
         self.error = self.error and redact(self.error)
@@ -230,6 +231,7 @@ class ChildResult(Struct):
     error_kind: str | None
     error: str | None
     doubtful: bool = False
+    observed: list[Observed] = []
 
 
 class Bill(Struct):

@@ -86,9 +86,9 @@ class Replay:
         move, records = self.move, list(self._segments)
         if isinstance(move, Finish):
             output = None if move.output is None and move.error_kind else codec.dumps(move.output)
-            return End(
-                output, move.error_kind, move.error, move.blamed, not self._agent.internal
-            ), records
+            end = End(output, move.error_kind, move.error, move.blamed, not self._agent.internal)
+            end.observed = self._run.observed if self._run.opening.reports else []
+            return end, records
         if not isinstance(move, list):
             return Turn(self.turn, [NewStep("infer")]), records
         done = self._recorded[self.turn].moves if self.turn in self._recorded else {}
@@ -147,7 +147,7 @@ class Replay:
             assert self._parse
             outcome = Asked(self._parse(turn.records[0].result), ask, (self.turn, 0))
         else:
-            outcome = [_done(record, turn.moves[record.position]) for record in turn.records]
+            outcome = [self._done(record, turn.moves[record.position]) for record in turn.records]
             crashed = [outcome[r.position] for r in turn.records if r.outcome == "crashed"]
             if crashed:
                 self.move = Finish(None, "crashed", crashed[0].text, [c.place for c in crashed])
@@ -156,6 +156,21 @@ class Replay:
         self.turn += 1
         self._resume(outcome)
         return True
+
+    def _done(self, record: Record, made: StepMove) -> Done:
+        place, ok = (record.turn, record.position), record.outcome == "ok"
+        if not isinstance(made, Call):
+            child = record.child_result
+            self._run.observed += child.observed
+            if not ok:
+                text, kind = child.error or "", child.error_kind
+                return Done(place, ok, text, doubtful=child.doubtful, error_kind=kind)
+            is_json = not isinstance(child.output, str)
+            text = as_text(child.output) or "null" * is_json
+            return Done(place, ok, text, is_json, doubtful=child.doubtful)
+        result = record.tool_result
+        doubtful = record.effect and not ok
+        return Done(place, ok, result.text, result.is_json, made.limit, result.media, doubtful)
 
     def _later_moves(self) -> list[StepMove]:
         turns = (turn for number, turn in self._recorded.items() if number > self.turn)
@@ -219,18 +234,3 @@ def _outline(move: object) -> str:
         case Finish():
             return "the run's end"
     return "no such step"
-
-
-def _done(record: Record, made: StepMove) -> Done:
-    place, ok = (record.turn, record.position), record.outcome == "ok"
-    if not isinstance(made, Call):
-        child = record.child_result
-        if not ok:
-            text, kind = child.error or "", child.error_kind
-            return Done(place, ok, text, doubtful=child.doubtful, error_kind=kind)
-        is_json = not isinstance(child.output, str)
-        text = as_text(child.output) or "null" * is_json
-        return Done(place, ok, text, is_json, doubtful=child.doubtful)
-    result = record.tool_result
-    doubtful = record.effect and not ok
-    return Done(place, ok, result.text, result.is_json, made.limit, result.media, doubtful)

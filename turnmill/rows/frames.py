@@ -29,7 +29,11 @@ def read_objects(source: Source, items: Any) -> Iterator[Row]:
             f"Rows cannot come from a {type(items).__name__}. "
             "Pass a path, a frame, or a list of dicts or strings."
         )
-    return (to_row(item, f"{source.label}, row {n}") for n, item in enumerate(items, 1))
+    # A sample of another input keeps its rows' places, formats and files.
+    return (
+        item if isinstance(item, Row) else to_row(item, f"{source.label}, row {n}")
+        for n, item in enumerate(items, 1)
+    )
 
 
 def read_columns(source: Source, titles: Iterable[Any], rows: Iterable[Any]) -> Iterator[Row]:

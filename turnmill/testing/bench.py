@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from msgspec import structs
 
+from turnmill.agents.fakes import made_safe
 from turnmill.agents.member import AnyAgent
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions, enter
+from turnmill.api.unattended import see_through
 from turnmill.codec import Json
-from turnmill.evaluation.fakes import made_safe
 from turnmill.evaluation.traces import Trace, trace
-from turnmill.evaluation.unattended import see_through
 from turnmill.providers import Model
 from turnmill.simulator import Conversation, Fault, Script, Simulator
 from turnmill.simulator.script import Step, as_turn

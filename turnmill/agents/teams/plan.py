@@ -7,6 +7,7 @@ from typing import Any
 
 from turnmill import codec
 from turnmill.agents import tool_calls
+from turnmill.agents.agent import TOOL_OUTPUT_LIMIT
 from turnmill.agents.checks import Guardrail
 from turnmill.agents.guards import Guards, Subject
 from turnmill.agents.member import Key
@@ -79,7 +80,7 @@ class ToolPlan(Team[Any]):
     def play(self, run: Run) -> Program:
         scope = yield from self._read_inputs(run.row | {"prompt": run.opening.text})
         for group in self._groups:
-            scope |= yield from self._call(group, scope)
+            scope |= yield from self._call(run, group, scope)
         answer = self._result.fill(scope)
         if seen := self.guards.seen_answer(run):
             answer = seen.value
@@ -99,7 +100,7 @@ class ToolPlan(Team[Any]):
         yield from self.guards.screen("input", list(subjects.values()), fatal=True)
         return {name: subject.value for name, subject in subjects.items()}
 
-    def _call(self, group: list[str], scope: Json) -> Moves[Json]:
+    def _call(self, run: Run, group: list[str], scope: Json) -> Moves[Json]:
         calls = [Call(self.steps[key].tool.name, self._arguments[key].fill(scope)) for key in group]
         yield from tool_calls.screen_calls(self, self.guards, calls, fatal=True)
         results = yield from tool_calls.perform(self, calls, set())
@@ -110,6 +111,7 @@ class ToolPlan(Team[Any]):
             why = "see its transcript." if guarded else first.text
             raise Failed("tool", f"{key} failed: {why}", [done.place for done in failed.values()])
         yield from tool_calls.screen_results(self.guards, calls, results, fatal=True)
+        tool_calls.report(run, calls, results, TOOL_OUTPUT_LIMIT)
         return {key: done.value for key, done in zip(group, results, strict=True)}
 
     def _order(self) -> list[list[str]]:

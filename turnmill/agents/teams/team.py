@@ -124,6 +124,10 @@ def hand(team: Member, run: Run, name: str, text: str) -> Delegate:
     # Where no member names a folder, the file is the row itself, and is for all of them.
     if member.attachments or not team.attachments:
         opening.attachments = run.opening.attachments
+    # A supervisor's model has been told what is known, and reports its specialists' answers.
+    if isinstance(team, Team):
+        opening.known = run.opening.known if name in team.first else []
+        opening.reports = run.opening.reports
     return Delegate(name, opening)
 
 

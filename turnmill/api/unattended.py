@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from turnmill.api.approvals import HeldCall
 from turnmill.api.batch import Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus
@@ -12,10 +13,12 @@ _PERSON = "evaluation"
 
 # Returns once the batch is settled.
 Wait = Callable[[Batch[Any]], BatchStatus]
+# Whether to grant requests for approval: all, none, or those that a function picks.
+Consent = bool | Callable[[HeldCall], bool]
 
 
 class Unfinished(TurnmillError):
-    """The batch stopped before every row had ended, so there is no score."""
+    """The batch stopped before every row had ended, so there is no report."""
 
     def __init__(self, status: BatchStatus) -> None:
         why = " ".join(status.reasons) or f"It is {status.state}."
@@ -30,8 +33,8 @@ def in_this_process(deployment: Deployment) -> Deployment:
     return Deployment(deployment.database_url) if deployment.broker_url else deployment
 
 
-def see_through(batch: Batch[Any], approve: bool, wait: Wait = Batch.wait) -> None:
-    """Decide every held call in the one way, and return when every row has ended."""
+def see_through(batch: Batch[Any], approve: Consent, wait: Wait = Batch.wait) -> None:
+    """Decide every held call, and return when every row has ended."""
     try:
         while (status := wait(batch)).state != "finished":
             if status.state == "waiting":
@@ -45,9 +48,10 @@ def see_through(batch: Batch[Any], approve: bool, wait: Wait = Batch.wait) -> No
         batch.stop()
 
 
-def _decide(batch: Batch[Any], approve: bool) -> None:
+def _decide(batch: Batch[Any], approve: Consent) -> None:
     held = batch.approvals()
+    wanted = [call for call in held if (approve(call) if callable(approve) else approve)]
     # A call that may have had its effect already is never made again unseen.
-    granted = {call.id for call in held if approve and call.reason == "approval"}
+    granted = {call.id for call in wanted if call.reason == "approval"}
     batch.reject(*(call.id for call in held if call.id not in granted), by=_PERSON)
     batch.approve(*granted, by=_PERSON)

@@ -20,12 +20,16 @@ PLACEHOLDER = "Done."
 
 
 class Fake(Tool):
-    """The real tool's name, validation and approval rule, over a function or a fixed result."""
+    """The real tool's name, validation and approval rule, over a function or a fixed result.
+
+    It `acts` if the real tool has side effects.
+    """
 
     def __init__(self, real: Tool, fake: object) -> None:
         vars(self).update(vars(real))
         fake = fake.function if isinstance(fake, Tool) else fake
         self.function = fake if callable(fake) else lambda **arguments: fake
+        self.acts = not real.read_only
         self.read_only, self.idempotent, self.subprocess = True, False, False
         self.seed = self.fleet_concurrency = self.per_minute = None
         waits = is_async(self.function)

@@ -1,0 +1,232 @@
+"""Trying an agent on a sample of its rows, with nothing done to the world."""
+
+import hashlib
+import heapq
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from msgspec import Struct
+
+from turnmill import codec
+from turnmill.agents.fakes import Fake, faked, made_safe
+from turnmill.agents.member import AnyAgent, Key, key_columns
+from turnmill.agents.sight import cell_text
+from turnmill.api.approvals import HeldCall
+from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
+from turnmill.api.deployment import Deployment
+from turnmill.api.diffs import Diff, diff, pairs
+from turnmill.api.entry import RunOptions, enter, without_a_terminal
+from turnmill.api.submission import Confirm, Source
+from turnmill.api.transcripts import TranscriptStep
+from turnmill.api.unattended import Wait, in_this_process, see_through
+from turnmill.errors import InputError
+from turnmill.ledger import batches
+from turnmill.providers import Model
+from turnmill.rows import Result, Row, read_rows
+
+DEFAULT_SAMPLE = 10
+# The sample and its report are held in memory.
+MAX_SAMPLE = 10_000
+
+
+class TryOptions(TypedDict, total=False):
+    """
+    sample: How many rows to try.
+    seed: Another seed takes other rows.
+    model: Takes the place of every model in the agent.
+    fakes: By tool name, a function of the tool's arguments or a fixed result.
+    real: Tools that run though they are not read-only.
+    The rest are as for `turnmill.run`.
+    """
+
+    sample: int
+    seed: int
+    model: str | Model | None
+    fakes: Mapping[str, object]
+    real: Collection[str]
+    key: Key
+    name: str | None
+    budget: float | None
+    concurrency: int
+    encoding: str | None
+    sheet: str | None
+    query: str | None
+    yes: bool
+
+
+class FakedCall(Struct):
+    """A call that a real run would have made. It `needs_approval` if a person would come first."""
+
+    tool: str
+    arguments: Any
+    needs_approval: bool
+
+
+class TriedRow(Struct):
+    """`place` is where the input has it. `earlier_calls` are the last try's, if they differ."""
+
+    place: str
+    prompt: str
+    result: Result[Any]
+    calls: list[FakedCall]
+    earlier_calls: list[FakedCall] | None = None
+
+
+class TryReport(Struct, kw_only=True):
+    """`batch` holds the transcripts. `since` compares it with the try before it, if any."""
+
+    batch: str
+    version: str
+    input_rows: int
+    rows: list[TriedRow]
+    faked: list[str]
+    cost_usd: float | None
+    since: Diff | None
+    notes: list[str]
+
+
+def try_out(agent: AnyAgent[Any], rows: Source, **options: Unpack[TryOptions]) -> TryReport:
+    """Run a seeded sample with side effects faked. No real run keeps any of it."""
+    if unknown := options.keys() - TryOptions.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}.")
+    confirm = without_a_terminal({"yes": options.get("yes", False)})
+    return run_try(Deployment.from_environment(), agent, rows, options, confirm)
+
+
+def run_try(
+    deployment: Deployment,
+    agent: AnyAgent[Any],
+    source: Source,
+    options: TryOptions,
+    confirm: Confirm,
+    wait: Wait = Batch.wait,
+) -> TryReport:
+    size, given = options.get("sample", DEFAULT_SAMPLE), options.get("model")
+    if not isinstance(size, int) or not 1 <= size <= MAX_SAMPLE:
+        raise InputError(
+            f"The sample must be a whole number from 1 to {MAX_SAMPLE:,}, not {size!r}."
+        )
+    model = Model(given) if isinstance(given, str) else given
+    fakes, real = options.get("fakes", {}), options.get("real", ())
+    safe = for_trial(agent, fakes, real, model)
+    key = key_columns(options.get("key")) or agent.key
+    reader = read_rows(
+        source,
+        [*agent.columns, *key],
+        encoding=options.get("encoding"),
+        sheet=options.get("sheet"),
+        query=options.get("query"),
+    )
+    key = key or reader.key
+    sample, total = draw(reader, size, options.get("seed", 0), key)
+    stem = re.sub(r"[^\w-]+", "-", reader.name).strip("-")[:100]
+    name = options.get("name") or f"{safe.name}-{stem or 'rows'}"
+    earlier = _last_try(deployment, name, safe.name)
+    how = RunOptions(name=name, new=True, key=key or None, budget=options.get("budget"))
+    how["concurrency"] = options.get("concurrency", DEFAULT_CONCURRENCY)
+    batch = run_trial(deployment, safe, sample, how, real, confirm, wait)
+    tried = [_tried(batch, safe, number, row.place) for number, row in enumerate(sample, 1)]
+    return TryReport(
+        batch=batch.name,
+        version=batch.definition.version,
+        input_rows=total,
+        rows=tried,
+        faked=faked(safe),
+        cost_usd=batch.status().cost_usd,
+        since=None if earlier is None else _compare(earlier, batch, safe, tried),
+        notes=list(reader.notes),
+    )
+
+
+def for_trial(
+    agent: AnyAgent[Any],
+    fakes: Mapping[str, object],
+    real: Collection[str],
+    model: Model | None = None,
+) -> AnyAgent[Any]:
+    """It has a name and queues of its own, so no fleet's worker serves it with real tools."""
+    safe = made_safe(agent, fakes, real, lambda own: model or own)
+    safe.name = f"try-{agent.name}"[:64]
+    return safe
+
+
+def run_trial(
+    deployment: Deployment,
+    safe: AnyAgent[Any],
+    rows: Iterable[Any],
+    options: RunOptions,
+    real: Collection[str] = (),
+    confirm: Confirm = lambda question: None,
+    wait: Wait = Batch.wait,
+) -> Batch[Any]:
+    """Raises Unfinished. A call is approved unless its tool is one of those that are `real`."""
+
+    def harmless(call: HeldCall) -> bool:
+        return call.tool not in real
+
+    here = in_this_process(deployment)
+    batch, _ = enter(here, safe, rows, options, confirm, trial=True)
+    see_through(batch, harmless, wait)
+    # This handle has no agent, so it reads answers as the JSON that was stored.
+    return Batch(here, batch.id, batch.name)
+
+
+def draw(rows: Iterable[Row], size: int, seed: int, key: Sequence[str]) -> tuple[list[Row], int]:
+    """A sample in the input's order, and how many rows there are.
+
+    Each row's lot depends on that row alone, so the sample holds when others are added or moved.
+    """
+    count = 0
+
+    def lots() -> Iterator[tuple[bytes, int, Row]]:
+        nonlocal count
+        for count, row in enumerate(rows, 1):
+            known_by = [cell_text(row.data, column).strip() for column in key] or row.data
+            yield hashlib.sha256(codec.dumps([seed, known_by])).digest(), count, row
+
+    drawn = heapq.nsmallest(size, lots())
+    return [row for _, _, row in sorted(drawn, key=lambda lot: lot[1])], count
+
+
+def _last_try(deployment: Deployment, name: str, agent: str) -> int | None:
+    """The newest that ran to its end, under this name."""
+    if not deployment.has_ledger:
+        return None
+    database = deployment.database
+    current = database.read(batches.named, name)
+    if current and not (current.options.trial and current.agent == agent):
+        raise InputError(f"Batch {name} is not a try of this agent. Choose another --name.")
+    found = database.read(batches.of_agent, agent)
+    tries = (each for each in found if each.name.partition("~")[0] == name)
+    finished = (e.id for e in tries if Batch(deployment, e.id, name).status().state == "finished")
+    return max(finished, default=None)
+
+
+def _compare(id: int, batch: Batch[Any], safe: AnyAgent[Any], tried: list[TriedRow]) -> Diff | None:
+    earlier = Batch(batch.deployment, id, batch.deployment.database.read(batches.get, id).name)
+    for before, after in pairs(earlier, batch):
+        now, calls = (
+            tried[after.row - 1],
+            [*_faked_calls(safe, earlier.transcript(before.row).steps)],
+        )
+        now.earlier_calls = None if calls == now.calls else calls
+    return diff(earlier, batch, limit=len(tried))
+
+
+def _tried(batch: Batch[Any], safe: AnyAgent[Any], number: int, place: str) -> TriedRow:
+    story = batch.transcript(number)
+    return TriedRow(place, story.prompt, story.result, [*_faked_calls(safe, story.steps)])
+
+
+def _faked_calls(
+    agent: AnyAgent[Any] | None, steps: Sequence[TranscriptStep]
+) -> Iterator[FakedCall]:
+    """The steps may be an earlier version's, whose members and tools this one lacks."""
+    for step in steps:
+        if step.kind == "child":
+            yield from _faked_calls(agent and agent.members.get(step.name), step.steps)
+        elif step.kind == "tool" and step.status not in ("invalid", "rejected"):
+            tool = agent and agent.tools.get(step.name)
+            if isinstance(tool, Fake) and tool.acts:
+                yield FakedCall(step.name, step.arguments, any(e.person for e in step.events))
