@@ -142,6 +142,25 @@ def test_a_table_that_exists_keeps_its_own_columns_and_rows(shop, model):
     ]
 
 
+def test_a_key_is_equal_as_its_column_says(shop, model):
+    loose = "text COLLATE NOCASE" if "sqlite" in shop.url else "char(5)"
+    shop(f"CREATE TABLE answers (id {loose})", "INSERT INTO answers VALUES ('A')")
+    judged([{"id": "a" if "sqlite" in shop.url else "A", "body": "x"}]).export(
+        shop.url, into="answers"
+    )
+    assert shop("SELECT label FROM answers") == [("X",)]
+
+
+def test_a_row_that_has_left_the_table_is_not_put_back_without_its_values(shop, model, caplog):
+    shop("CREATE TABLE tickets (id integer, body text NOT NULL)")
+    batch = judged()
+    with pytest.raises(InputError, match="a new row needs a value for 'body'"):
+        batch.export(shop.url, into="tickets")
+    shop("INSERT INTO tickets VALUES (2, 'b')")
+    assert batch.export(shop.url, into="tickets") == 1
+    assert "their keys are not in tickets" in caplog.text
+
+
 def test_an_answer_never_replaces_a_column_of_the_source(stage, shop, model):
     shop(
         "CREATE TABLE tickets (id integer, body text, label text)",

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 # Seconds to wait for the table's database, once there is nothing else to wait for.
 PATIENCE = 60.0
 _LOOK_EVERY = 0.5
-_ENDED = ("succeeded", "failed", "cancelled")
+# A cancelled row has no result, and must not wipe the one that the table has for its key.
+_ENDED = ("succeeded", "failed")
 
 
 class TableExport:

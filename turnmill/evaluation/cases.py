@@ -16,7 +16,7 @@ from turnmill.agents.member import AnyAgent
 from turnmill.agents.prompts import as_text
 from turnmill.codec import Json
 from turnmill.errors import InputError
-from turnmill.rows import Row, Rows, find_column
+from turnmill.rows import FormattedValues, Row, Rows, find_column
 from turnmill.rows.columns import fold
 
 _PREFIX = "expected_"
@@ -88,6 +88,8 @@ def read_cases(rows: Rows, agent: AnyAgent[Any], functions: Collection[str]) -> 
     seen: Counter[str] = Counter()
     for row in rows:
         given, expected = _split(row, prompted)
+        if isinstance(row.data, FormattedValues):
+            given = FormattedValues(given, row.data.formats)
         _check_names(row, expected, tools, functions)
         digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
         seen[digest] += 1

@@ -142,26 +142,33 @@ class TableSink:
         """Returns how many rows are not there and cannot be added."""
         sql_tables.take_turn(connection, self._into)
         width, names = len(self._key), self._table.c.keys()
-        wanted = (
-            self._keys[0].in_([record[0] for record in chunk])
-            if width == 1
-            else sa.tuple_(*self._keys).in_([record[:width] for record in chunk])
-        )
-        stored = {
-            it[:width]: it[:] for it in connection.execute(self._table.select().where(wanted))
-        }
+        keys = [record[:width] for record in chunk]
+        wanted = [column.in_({key[n] for key in keys}) for n, column in enumerate(self._keys)]
+        # SQLite uses no index for a list of tuples alone.
+        wanted += [sa.tuple_(*self._keys).in_(keys)] if width > 1 else []
+        found = connection.execute(self._table.select().where(*wanted))
+        stored = {row[:width]: row[:] for row in found}
+        # A column may take other spellings for equal, as char(n) and some collations do.
+        respelled = not stored.keys() <= set(keys)
         new, changed = [], []
-        for record in chunk:
-            if (before := stored.get(record[:width])) is None:
+        for key, record in zip(keys, chunk, strict=True):
+            if (before := stored.get(key)) == record:
+                continue
+            if before:
+                changed.append(self._changes(record))
+            elif not (
+                respelled and connection.execute(self._update, self._changes(record)).rowcount
+            ):
                 new.append(dict(zip(names, record, strict=True)))
-            elif before != record:
-                values = dict(zip(names[width:], record[width:], strict=True))
-                changed.append(values | {f"k{n}": record[n] for n in range(width)})
         if changed:
             connection.execute(self._update, changed)
         if new and not self._required:
             connection.execute(self._table.insert(), new)
         return len(new) if self._required else 0
+
+    def _changes(self, record: Record) -> dict[str, Any]:
+        width = len(self._key)
+        return {f"{'k' if n < width else 'c'}{n}": value for n, value in enumerate(record)}
 
     def _refuse(self, problem: str) -> None:
         self._refused += 1
