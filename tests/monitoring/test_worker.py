@@ -72,7 +72,7 @@ def test_one_port_counts_for_all_processes_and_the_log_keeps_no_words(stage):
     assert page.labels("tool_calls_total", "tool") == {"look_up", "unknown"}
     assert page.total("tokens_total") == status["input_tokens"] + status["output_tokens"]
     assert page.total("cost_dollars_total") == pytest.approx(provider.stats.bill)
-    assert page.total("throttles_total") == page.total("retries_total") == 1
+    assert page.total("throttles_total") == page.total("retries_total", kind="infer") == 1
     assert page.total("commit_seconds_count") > 0
 
     lines = [json.loads(line) for line in worker.output.splitlines()]

@@ -5,7 +5,7 @@ import pytest
 import turnmill
 from tests.recovery import shop
 from tests.servers import until
-from turnmill.simulator import Fault, Hold
+from turnmill.simulator import Fault, Hold, Turn
 
 
 def test_a_pause_lets_steps_finish_and_starts_no_more(stage, ledger):
@@ -97,8 +97,8 @@ def test_redoing_rows_whose_tools_raised_repeats_no_side_effect_unasked(stage, l
 
 
 def test_rows_that_keep_failing_alike_pause_the_batch(stage):
-    provider = stage.simulate(lambda conversation: Fault.invalid("No such thing."))
+    provider = stage.simulate(Turn("", stop_reason="refusal"))
     status = turnmill.run(shop.agent, shop.rows(*[""] * 500), concurrency=10).status()
     assert status.state == "paused"
-    assert "rows in a row failed as provider" in status.reasons[0]
+    assert "rows in a row failed as refused" in status.reasons[0]
     assert provider.stats.calls < 100

@@ -149,7 +149,7 @@ class Batch(Products[OutputT]):
 
         Args:
             budget: A new budget, in dollars.
-            keep_errors: Do not make again the failed calls for which the batch was paused.
+            keep_errors: Take the errors for which the batch was paused as the rows' own.
         """
         amount = check_budget(self.definition, budget)
         if not keep_errors:

@@ -32,7 +32,7 @@ def resume(
     batch: a.Batch,
     budget: a.Budget = None,
     keep_errors: Annotated[
-        bool, Option("--keep-errors", help="Do not redo the failed tool calls that paused it.")
+        bool, Option("--keep-errors", help="Take the errors that paused it as the rows' own.")
     ] = False,
 ) -> None:
     """Let a batch go on, with a new budget if one is given."""

@@ -231,7 +231,9 @@ def _account(change: Change, commit: Commit, step: StoredStep) -> None:
         change.note_attempt(step.id, step.attempt, "recorded", codec.dumps(commit.remark))
     if commit.bill:
         change.charge(step, commit.bill)
-    if commit.failure and (commit.failure.counts or commit.lost or commit.bill):
+    # Of the many tries in an outage, the first is enough to tell of it.
+    first = step.attempt == 1 and commit.failure and not commit.failure.throttled
+    if commit.failure and (commit.failure.counts or commit.lost or commit.bill or first):
         step.failures += commit.failure.counts
         note = codec.dumps(commit.failure.message)
         change.note_attempt(step.id, step.attempt, "failed", note, commit.lost)

@@ -17,7 +17,7 @@ from turnmill.ledger.retries import Retried
 from turnmill.ledger.tables import IS_FOLLOWING, rows, steps
 from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import Transaction, among, columns, pairs, within
-from turnmill.ledger.work import End, StoredStep
+from turnmill.ledger.work import LAST_CHANCE, End, StoredStep
 
 _SETTLES_WITHIN = 120.0
 _CANCELLED = End(None, "cancelled", "The batch was cancelled.")
@@ -33,7 +33,8 @@ def pause(tx: Transaction, id: int, why: Pause) -> None:
 def resume(tx: Transaction, id: int, *, asked: bool = False, redo: bool = True) -> Retried:
     """End a pause. One that a person asked for ends only if a person has `asked` for that too.
 
-    With `redo`, the rows whose calls failed in a streak go back to those calls.
+    With `redo`, the rows whose calls failed in a streak go back to those calls. Without it,
+    errors are the rows' own, and so is the next one of each model call that kept failing.
     """
     batch = batches.get(tx, id, lock=True)
     if batch.state == "cancelled":
@@ -44,6 +45,10 @@ def resume(tx: Transaction, id: int, *, asked: bool = False, redo: bool = True) 
         return Retried()
     batches.amend(tx, id, state="active", pause=None)
     report = _redo_streaks(tx, id) if redo else Retried()
+    if not redo and batch.pause and batch.pause.cause == "provider":
+        tried = steps.c.kind == "infer", steps.c.attempt > 0, steps.c.state != "running"
+        failing = update(steps).where(within(steps.c.id, ids.batch_range(id)), *tried)
+        tx.execute(failing.values(failures=LAST_CHANCE))
     streaks.clear(tx, id)
     schedule.ring_soon(tx, id)
     return report

@@ -1,4 +1,4 @@
-"""Runs of failed calls to one tool, which the fleet counts together and a restart does not forget.
+"""Runs of failed calls to one tool or model, which are counted across workers and restarts.
 
 Times are those at which calls began. Calls that fail are slow, and would end in a row by nature.
 """
@@ -44,6 +44,17 @@ class _Stored(Struct):
 def of_batch(tx: Transaction, batch: int) -> dict[str, Streak]:
     query = select(decoded(streaks.c.state, Streak)).where(streaks.c.batch_id == batch)
     return {streak.tool: streak for streak in tx.scalars(query)}
+
+
+def continued(tx: Transaction, batch: int, seen: Streak, success: float) -> Streak:
+    """The stored streak with these calls added, less those that began before a `success`."""
+    known = of_batch(tx, batch).get(seen.tool)
+    if known and known.tripped:
+        return known
+    earlier = known.calls if known and known.cause == seen.cause else {}
+    streak = Streak(seen.tool, seen.cause, seen.repeatable, earlier | seen.calls)
+    streak.cut(success)
+    return streak
 
 
 def save(tx: Transaction, batch: int, streak: Streak) -> None:

@@ -39,6 +39,8 @@ Outcome = Literal[
 ]
 # A call that was refused before it ran, or by a person, would only be refused again.
 RAISED: tuple[Outcome, ...] = ("error", "raised", "timeout")
+# As a model call's count of failures: a person has said that its next failure is the row's own.
+LAST_CHANCE = 1000
 
 
 class StoredRun(Struct):

@@ -82,12 +82,9 @@ def _cause(result: ToolResult) -> str:
 def _count(
     tx: Transaction, id: int, seen: Streak, success: float, last_try: bool, refused: bool
 ) -> int | None:
-    batch, known = batches.get(tx, id, lock=True), streaks.of_batch(tx, id).get(seen.tool)
-    if known and known.tripped:
-        return len(known.calls)
-    earlier = known.calls if known and known.cause == seen.cause else {}
-    streak = Streak(seen.tool, seen.cause, seen.repeatable, earlier | seen.calls)
-    streak.cut(success)
+    batch, streak = batches.get(tx, id, lock=True), streaks.continued(tx, id, seen, success)
+    if streak.tripped:
+        return len(streak.calls)
     to_the_end = refused and batch.admitted == batch.total
     if last_try and _is_long(streak, to_the_end):
         # A worker whose calls all succeed, or one that has left, reports nothing.

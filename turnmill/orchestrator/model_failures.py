@@ -1,40 +1,139 @@
 """What becomes of a model call that the provider did not answer."""
 
+from turnmill.ledger import batches, ids, streaks
 from turnmill.ledger.batches import Pause
-from turnmill.ledger.work import Commit, End, Failure, StoredStep, Wait
+from turnmill.ledger.retries import Choice, candidates, reopen
+from turnmill.ledger.streaks import Streak
+from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.work import LAST_CHANCE, Commit, End, Failure, StoredStep, Wait
 from turnmill.orchestrator import retries
-from turnmill.orchestrator.roster import Roster
+from turnmill.orchestrator.model_calls import billed
+from turnmill.orchestrator.outage import is_to_blame
+from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ModelBinding, ServedBatch
+from turnmill.orchestrator.steps.model_gate import ModelGate
 from turnmill.providers import ProviderError
 
+# So many rows in a row that get the same refusal are not to blame for it. Nor are all of a batch's
+# rows, if it has a few.
+REFUSED_ALIKE, _A_FEW = 20, 3
 
-async def failed(
-    roster: Roster,
-    served: ServedBatch,
-    step: StoredStep,
-    binding: ModelBinding,
-    error: ProviderError,
-) -> Commit:
-    message, throttled = str(error), error.kind == "throttled"
-    failure = Failure(message, counts=error.kind in ("transient", "row"), throttled=throttled)
-    commit = Commit(step, failure=failure, lost=step.reserved if error.maybe_billed else 0)
-    if throttled:
-        # The limiter makes it wait, along with every other call.
-        commit.then = Wait("backoff", 0, message)
-        return commit
-    delay = max(min(error.retry_after or 0, 600), retries.backoff(step.failures))
-    commit.then = Wait("backoff", delay, message)
-    outage = served.outages[binding.address]
-    down_for = outage.failed(step.id) if error.kind == "transient" else None
-    known_good = outage.has_answered or (len(served.outages) == 1 and served.tally.model_calls > 0)
-    never_reached = error.unreachable and not known_good and step.failures >= 2
-    if error.kind == "account" or never_reached or (down_for or 0) > outage.PATIENCE:
-        await roster.pause(served, Pause("provider", message))
-        commit.then, failure.counts = Wait("due", 0), False
-    elif down_for is not None and not step.failures and known_good:
-        # No row is to blame for an outage, so it uses up nobody's tries.
-        delay = max(delay, retries.jittered(down_for / 2))
-        commit.then, failure.counts = Wait("backoff", delay, message), False
-    elif error.kind == "row" or step.failures + 1 >= retries.MODEL_TRIES:
-        commit.then = End(None, "provider", message)
-    return commit
+
+class FailedCall:
+    """A call that `began` at that time, and that passed a `gate` unless it went in a wave.
+
+    Once its commit is made, `pause` says whether its batch must stop.
+    """
+
+    pause: Pause | None = None
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        served: ServedBatch,
+        step: StoredStep,
+        binding: ModelBinding,
+        error: ProviderError,
+        began: float,
+        gate: ModelGate | None = None,
+    ) -> None:
+        self._runtime, self._served, self._binding = runtime, served, binding
+        self._step, self._error, self._began, self._gate = step, error, began, gate
+        self._outage = served.outages[binding.address]
+        self._health = gate.limiter.health if gate else self._outage.health
+        self._tried_at = step.since if gate and step.attempt > 1 else began
+
+    async def commit(self) -> Commit:
+        step, error = self._step, self._error
+        blamed = self._weigh()
+        then: Wait | End
+        if error.kind == "account":
+            then, counts = self._stop(), False
+        elif step.failures >= LAST_CHANCE:
+            then, counts = self._end(), True
+        elif error.kind == "row":
+            then = await self._refused()
+            counts = isinstance(then, End)
+        else:
+            then, counts = self._again() if blamed else self._sit_out(), blamed
+        failure = Failure(str(error), counts, throttled=error.kind == "throttled")
+        lost = step.reserved if error.maybe_billed else 0
+        return billed(Commit(step, then, failure=failure, lost=lost), self._binding, error)
+
+    def _weigh(self) -> bool:
+        """Whether the row is to blame, if the error is one that may pass. Others hear of it too."""
+        step, error, gate = self._step, self._error, self._gate
+        if gate and gate.limiter.is_too_large(gate.need, error):
+            error.own_fault = True
+        blamed = is_to_blame(step, error, self._health, self._tried_at)
+        if gate:
+            gate.limiter.failed(gate.need, error, self._began, step.attempt, blamed)
+        elif error.kind != "row":
+            self._health.failed(error, self._began, step.attempt, blamed)
+        return blamed
+
+    def _again(self) -> Wait | End:
+        step = self._step
+        # The first try is seldom counted, since nothing is yet known of the calls after it.
+        if min(step.attempt, step.failures + 2) >= retries.MODEL_TRIES:
+            return self._end()
+        return self._wait(retries.backoff(step.failures, self._error.retry_after))
+
+    def _sit_out(self) -> Wait:
+        error, outage = self._error, self._outage
+        absent = error.unreachable and not self._has_answered()
+        patience = outage.PATIENCE_IF_NEVER_REACHED if absent else outage.PATIENCE
+        if outage.down_for(self._health) > patience:
+            return self._stop()
+        # The limiter spaces the tries. A long wait here would outlast the outage.
+        if error.kind == "throttled" and self._gate:
+            return self._wait(0)
+        return self._wait(retries.backoff(min(self._step.attempt - 1, 2), error.retry_after))
+
+    def _has_answered(self) -> bool:
+        served = self._served
+        alone = len(served.outages) == 1
+        return bool(self._outage.health.answered_began or (alone and served.tally.model_calls))
+
+    async def _refused(self) -> Wait | End:
+        """The first rows of a streak fail at once, and are reopened if it proves to be one."""
+        step, outage, session = self._step, self._outage, self._runtime.session
+        success = outage.health.answered_began
+        if self._error.own_fault or success >= self._tried_at:
+            return self._end()
+        model = self._binding.setup.model.name
+        seen = Streak(model, self._error.shape, True, {step.id: self._began})
+        if not (rows := await session.write(_count, step.batch_id, seen, success)):
+            return self._end()
+        # Refusals come sooner than answers, so the calls beside this one get their time.
+        if step.attempt == 1 or outage.first_tries_out:
+            return self._wait(retries.backoff(1))
+        await session.write(_reopen, step.batch_id, rows)
+        return self._stop("Every call gets the same refusal. ")
+
+    def _wait(self, delay: float) -> Wait:
+        return Wait("backoff", delay, str(self._error), since=self._began)
+
+    def _end(self) -> End:
+        return End(None, "provider", str(self._error))
+
+    def _stop(self, finding: str = "") -> Wait:
+        self.pause = Pause("provider", f"{finding}{self._error}")
+        return Wait("due", 0, since=self._began)
+
+
+def _count(tx: Transaction, id: int, seen: Streak, success: float) -> set[str]:
+    """The rows of the streak, once there are too many to blame."""
+    batch = batches.get(tx, id, lock=True)
+    streak = streaks.continued(tx, id, seen, success)
+    if streak.rows <= REFUSED_ALIKE:
+        streaks.save(tx, id, streak)
+    long = streak.rows >= min(REFUSED_ALIKE, max(_A_FEW, batch.total))
+    return set(map(ids.root_of, streak.calls)) if long else set()
+
+
+def _reopen(tx: Transaction, id: int, rows: set[str]) -> None:
+    batch, choice = batches.get(tx, id, lock=True), Choice(["provider"])
+    keys = set(map(ids.row_key_of, rows)).intersection(candidates(tx, id, choice))
+    if keys and batch.state == "active":
+        reopen(tx, batch, sorted(keys), choice)

@@ -1,7 +1,6 @@
 """Whether a failed try is made again, and when."""
 
 import random
-import time
 
 MODEL_TRIES = 7
 # After this many crashes a step runs with the process to itself. Only crashes from then on are
@@ -24,26 +23,3 @@ def backoff(failures: int, retry_after: float | None = None) -> float:
     """The wait after so many earlier failures, and at least what the other side asked for."""
     advice = min(retry_after or 0, _LONGEST_ADVICE)
     return max(advice, jittered(FIRST_DELAY * (1 << min(failures, 16))))
-
-
-class Outage:
-    """Tells a provider that is down from rows that upset it: when it is down, nothing succeeds."""
-
-    STREAK = 20
-    PATIENCE = 600.0
-
-    def __init__(self) -> None:
-        self._failing: set[str] = set()
-        self._since = 0.0
-        self.has_answered = False
-
-    def succeeded(self) -> None:
-        self.has_answered = True
-        self._failing.clear()
-
-    def failed(self, step: str) -> float | None:
-        """For how many seconds the provider has been down, or None if it does not seem to be."""
-        if not self._failing:
-            self._since = time.monotonic()
-        self._failing.add(step)
-        return time.monotonic() - self._since if len(self._failing) >= self.STREAK else None

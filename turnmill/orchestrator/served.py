@@ -18,9 +18,9 @@ from turnmill.orchestrator.breaker import RowBreaker, ToolBreaker
 from turnmill.orchestrator.budget.pricing import Pricing
 from turnmill.orchestrator.budget.sizing import Pace, Sizing
 from turnmill.orchestrator.budget.window import first_reservation
+from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.replay_cache import ReplayCache
-from turnmill.orchestrator.retries import Outage
 from turnmill.providers import Client, Said, Setup, Tariff, cacheable_prefix, wire_format
 from turnmill.providers.counting import TokenCounter
 

@@ -6,13 +6,14 @@ from contextlib import aclosing
 
 from turnmill.agents.moves import Ask
 from turnmill.ledger import waves
+from turnmill.ledger.batches import Pause
 from turnmill.ledger.waves import Wave
 from turnmill.ledger.work import Commit, History, StoredStep, Wait
 from turnmill.orchestrator.budget.overruns import mind_overrun
 from turnmill.orchestrator.budget.pricing import Pricing
 from turnmill.orchestrator.budget.sizing import is_lowered
-from turnmill.orchestrator.model_calls import billed, prepare, recorded
-from turnmill.orchestrator.model_failures import failed
+from turnmill.orchestrator.model_calls import prepare, recorded
+from turnmill.orchestrator.model_failures import FailedCall
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import ProviderError, Response
@@ -29,6 +30,7 @@ def custom_id(wave: Wave, step: str) -> str:
 class Collector:
     def __init__(self, runtime: Runtime, served: ServedBatch) -> None:
         self._runtime, self._session, self._served = runtime, runtime.session, served
+        self._pause: Pause | None = None
 
     async def collect(self, api: BatchAPI, wave: Wave, remote: RemoteBatch) -> None:
         awaited = {custom_id(wave, id): id for id in await self._session.read(waves.steps_of, wave)}
@@ -45,6 +47,10 @@ class Collector:
             # They may have been billed, so they are fetched again and never sent again.
             raise ProviderError("transient", f"The results of {remote.id} lack {len(awaited):,}.")
         await self._session.write(waves.close, wave)
+        # Errors that were left in the wave would come back after a resume, as if they were new.
+        if why := self._pause:
+            self._pause = None
+            await self._runtime.roster.pause(self._served, why)
 
     async def pay_for(
         self, api: BatchAPI, wave: Wave, remote: RemoteBatch, pricing: Pricing
@@ -63,6 +69,8 @@ class Collector:
     async def _bring_home(self, wave: Wave, outcomes: dict[str, Outcome]) -> None:
         runtime, served = self._runtime, self._served
         found = await self._session.read(waves.with_histories, outcomes.keys(), wave)
+        # Whether a failure is its row's own depends on how the others have fared.
+        found.sort(key=lambda pair: isinstance(outcomes[pair[0].id], ProviderError))
         commits = [await self._settle(wave, *pair, outcomes[pair[0].id]) for pair in found]
         for commit in commits:
             await mind_overrun(runtime, served, commit)
@@ -76,11 +84,15 @@ class Collector:
     ) -> Commit:
         binding = self._served.bindings[history.member]
         if isinstance(outcome, ProviderError):
-            commit = await failed(self._runtime.roster, self._served, step, binding, outcome)
-            return billed(commit, binding, outcome)
+            failed = FailedCall(
+                self._runtime, self._served, step, binding, outcome, wave.created_at
+            )
+            commit = await failed.commit()
+            self._pause = self._pause or failed.pause
+            return commit
         if not isinstance(outcome, Response):
             return Commit(step, Wait("pool", needs=step.reserved))
-        self._served.outages[binding.address].succeeded()
+        self._served.outages[binding.address].health.answered(wave.created_at)
         ask = Ask.on_terms(step.input)
         # A wave of ledger format 0002 has no terms, so only the code can say what it asked.
         if not step.input and (call := await prepare(self._runtime, self._served, step, history)):

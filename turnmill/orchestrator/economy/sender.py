@@ -19,7 +19,7 @@ from turnmill.ledger.waves import Wave
 from turnmill.orchestrator.economy.collector import Collector, custom_id
 from turnmill.orchestrator.economy.doubt import Search
 from turnmill.orchestrator.economy.load import gather_load
-from turnmill.orchestrator.retries import Outage
+from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ModelBinding, ServedBatch
 from turnmill.providers import Client, ProviderError
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 _QUIET_FOR = 0.5
 _GATHER_AT_MOST = 60.0
 _FULL_QUEUE_WAIT = 60.0
-_PATIENCE_IF_NEVER_REACHED = 2.0
 
 
 class WaveSender:
@@ -147,8 +146,8 @@ class WaveSender:
                 log.warning("A wave of %s is held up: %s", self._served.batch.name, error)
             failing_for = time.monotonic() - self._failing_since.setdefault(what, time.monotonic())
             absent = never_reached and error.unreachable
-            patience = _PATIENCE_IF_NEVER_REACHED if absent else Outage.PATIENCE
-            if error.kind == "transient" and failing_for > patience:
+            patience = Outage.PATIENCE_IF_NEVER_REACHED if absent else Outage.PATIENCE
+            if error.kind in ("transient", "throttled") and failing_for > patience:
                 error.kind = "account"
             raise
         self._failing_since.pop(what, None)

@@ -9,6 +9,7 @@ from turnmill.providers import Bucket
 
 # Averages run over about this many calls.
 _WINDOW = 300
+_REGAINS_IN = 4.0
 
 
 class Averages(Struct):
@@ -86,17 +87,30 @@ class OutputBucket(Struct):
 
 
 class Congestion(Struct):
-    """A limit found by trial, for the refusals and timeouts that no header explains.
+    """A limit found by trial, for the overloads and timeouts that no header explains.
 
     Each takes one call off the limit and each answer adds a twentieth, so a few random errors do
     not slow the fleet. The longer there is no trouble, the faster the limit grows back.
+
+    Where refusals are `prompt`, trying for more costs little and is soon known to have failed. Then
+    the limit is back at its `peak` within seconds, however long answers take.
     """
 
     limit: float
     troubled_at: float
+    peak: float = 0
+    prompt: bool = False
 
-    def refused(self, count: int, now: float) -> None:
-        self.limit, self.troubled_at = max(1, self.limit - count), now
+    def at(self, now: float) -> float:
+        regained = (max(0, now - self.troubled_at) / _REGAINS_IN) ** 4 if self.prompt else 0
+        return self.limit + max(1, self.peak - self.limit) * regained
+
+    def refused(self, count: int, now: float, in_flight: float, prompt: bool) -> None:
+        reached = max(self.limit, min(self.at(now), in_flight))
+        if reached > 2 * in_flight:
+            reached = in_flight
+        self.limit, self.troubled_at = max(1, reached - count), now
+        self.peak, self.prompt = max(self.peak, in_flight), prompt
 
     def answered(self, count: float, now: float) -> None:
         self.limit += count * min(1, 0.05 * (1 + (now - self.troubled_at) / 10))

@@ -6,13 +6,16 @@ from msgspec import Struct, field
 
 from turnmill.ledger.batches import Ceilings
 from turnmill.orchestrator.quota.concurrency import Averages, Congestion, OutputBucket
+from turnmill.orchestrator.quota.health import Health, Probes
 from turnmill.orchestrator.quota.meter import Meter, capacity_of
+from turnmill.orchestrator.quota.unstated import UnstatedLimit
 from turnmill.providers import Limits
 
 _CACHE_LASTS = 240.0
 _FORGET_WORKER_AFTER = 3.0
 _FORGET_CONGESTION_AFTER = 300.0
 _USE_OVER = 10.0
+_PROMPT = 2.0
 
 
 class QuotaReport(Struct):
@@ -23,7 +26,13 @@ class QuotaReport(Struct):
     readings: Limits = {}
     read_at: float = 0
     blocked_until: float = 0
-    refusals: int = 0
+    sent: int = 0
+    throttled: int = 0
+    # Whether it was throttled with no header to say why, and how often it met an overload.
+    over_pace: bool = False
+    overloads: int = 0
+    refused_as_invalid: bool = False
+    health: Health = field(default_factory=Health)
     peak: int = 0
     warmed: dict[str, bool] = {}
     owed: dict[str, float] = {}
@@ -37,6 +46,9 @@ class Quota(Struct):
     meters: dict[str, Meter] = {}
     output: OutputBucket | None = None
     congestion: Congestion | None = None
+    pace: UnstatedLimit = field(default_factory=UnstatedLimit)
+    health: Health = field(default_factory=Health)
+    probes: Probes = field(default_factory=Probes)
     recent: Averages = field(default_factory=Averages)
     next_start: float = 0
     blocked_until: float = 0
@@ -82,7 +94,7 @@ class Quota(Struct):
         self.at = now
         self.recent.move_on(answered)
         self.batches |= dict.fromkeys(report.batches, now)
-        self.heard |= bool(answered.calls or report.readings)
+        self.heard |= bool(answered.calls or report.readings or report.refused_as_invalid)
         self._read(report.readings, report.read_at)
         self._weigh_trouble(now, in_flight, report)
         for name, seconds in report.owed.items():
@@ -107,15 +119,19 @@ class Quota(Struct):
     def _weigh_trouble(self, now: float, in_flight: int, report: QuotaReport) -> None:
         if self.congestion:
             self.congestion.answered(report.answered.calls, now)
-        if report.refusals:
+        self.health.add(report.health)
+        if report.health.failures:
+            self.probes.hopeful_since = None
+        if report.overloads:
             concurrency = self.in_flight - in_flight + report.peak
-            if not self.congestion or self.congestion.limit > 2 * concurrency:
-                self.congestion = Congestion(concurrency, now)
-            # A refusal that stops the whole fleet is dear, so stay further from the next one.
-            if report.blocked_until > now >= self.blocked_until:
-                self.congestion.limit *= 0.85
-            self.congestion.refused(report.refusals, now)
+            self.congestion = self.congestion or Congestion(concurrency, now)
+            # A long silence broken by timeouts is an outage, and no sign of too many calls.
+            prompt = self.health.failure_took < _PROMPT or self.health.down
+            self.congestion.refused(report.overloads, now, concurrency, prompt)
         self.blocked_until = max(self.blocked_until, report.blocked_until)
+        latency = self.recent.seconds / max(1, self.recent.calls) if self.in_flight > 1 else 0
+        self.pace.count(now, report.sent - report.throttled, report.answered.calls)
+        self.pace.learn(now, report.over_pace, self.blocked_until, latency)
 
     def _forget(self, now: float) -> None:
         self.workers = {w: v for w, v in self.workers.items() if now - v[1] < _FORGET_WORKER_AFTER}
@@ -124,5 +140,7 @@ class Quota(Struct):
         self.paid_off_at = {c: at for c, at in self.paid_off_at.items() if now - at < _CACHE_LASTS}
         if self.congestion and now - self.congestion.troubled_at > _FORGET_CONGESTION_AFTER:
             self.congestion = None
+        if now - self.at > _FORGET_CONGESTION_AFTER:
+            self.pace, self.health = UnstatedLimit(), Health()
         for meter in self.meters.values():
             meter.forget_before(now)

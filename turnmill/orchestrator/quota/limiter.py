@@ -14,6 +14,7 @@ from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.quota import schedule
 from turnmill.orchestrator.quota.concurrency import Averages
 from turnmill.orchestrator.quota.fleet import Quota, QuotaReport
+from turnmill.orchestrator.quota.health import Health
 from turnmill.orchestrator.quota.schedule import HORIZON, Grant, Need
 from turnmill.orchestrator.quota.waiters import Waiters
 from turnmill.providers import Limits, ProviderError, Response
@@ -34,6 +35,8 @@ class Limiter:
     def __init__(self, session: Session, account: str, model: str) -> None:
         self._session, self._name = session, f"{account} {model}"
         self._seen = Quota(model)
+        # What the fleet knew at the last report, with what this worker has seen since.
+        self.health = Health()
         self._report = QuotaReport(Averages())
         self._waiters = Waiters()
         self._in_flight = self._started = 0
@@ -51,6 +54,7 @@ class Limiter:
             return False
         self._spare, self._spare_input = self._spare - 1, self._spare_input - need.input
         self._begin(need, batch)
+        self._report.sent += 1
         return True
 
     async def acquire(self, need: Need, batch: int, priority: int, turn: int) -> None:
@@ -67,6 +71,7 @@ class Limiter:
                     self.release(need)
                 raise
             if time.monotonic() >= self._blocked_until:
+                self._report.sent += 1
                 return
             self.release(need)
 
@@ -84,6 +89,11 @@ class Limiter:
         output = usage.output_tokens if usage else len(response.raw) // 4
         report.answered.add(Averages(1, seconds, fresh, need.input, output))
         report.tokens += need.tokens
+        began = time.time() - seconds
+        if self.health.down:
+            self._stirred.set()
+        for health in self.health, self._report.health:
+            health.answered(began)
         self._read(response.limits)
         if need.prefix:
             report.warmed[need.prefix] = True
@@ -94,22 +104,32 @@ class Limiter:
                     key, owed = schedule.ceiling_key(name, limit), actual - guessed[name]
                     report.owed[key] = report.owed.get(key, 0) + owed * 60 / limit
 
-    def failed(self, need: Need, error: ProviderError) -> bool:
-        """Whether the call was refused for its own size, so that the others need not wait."""
+    def is_too_large(self, need: Need, error: ProviderError) -> bool:
+        """Whether the call was throttled for its own size, so that the others need not wait."""
+        return error.kind == "throttled" and bool(schedule.too_small_for(need, self._seen))
+
+    def failed(
+        self, need: Need, error: ProviderError, began: float, attempt: int, blamed: bool
+    ) -> None:
+        """A failure that is `blamed` on its row is no sign that others will fail."""
         report, throttled = self._report, error.kind == "throttled"
         self._read(error.limits)
-        if throttled and schedule.too_small_for(need, self._seen):
-            return True
+        report.throttled += throttled
+        report.refused_as_invalid |= error.kind == "row"
+        if error.kind in ("row", "account") or error.usage or self.is_too_large(need, error):
+            return
+        for health in self.health, self._report.health:
+            health.failed(error, began, attempt, blamed)
         if throttled:
             wait = min(_LONGEST_BLOCK, error.retry_after or _BLOCK_WITHOUT_ADVICE)
             self._blocked_until = max(self._blocked_until, time.monotonic() + wait)
             report.blocked_until = self._blocked_until
-        if error.overloaded or (throttled and not self._explains(error.limits, need)):
-            report.refusals += 1
-        if throttled or error.overloaded:
+            # A call that is refused time after time says more of itself than of the limit.
+            report.over_pace |= attempt <= 3 and not self._explains(error.limits, need)
+        report.overloads += error.overloaded
+        if throttled or error.overloaded or self.health.down:
             self._spare = 0
             self._stirred.set()
-        return False
 
     async def close(self) -> None:
         """Report what is still unreported, so that the next worker starts with that knowledge."""
@@ -198,6 +218,8 @@ class Limiter:
             return quota, grant, here
 
         self._seen, grant, granted_at = await self._session.write(trade)
+        self.health = structs.replace(self._seen.health)
+        self.health.add(self._report.health)
         blocked_for = self._seen.blocked_until - self._seen.at
         self._blocked_until = max(self._blocked_until, granted_at + blocked_for)
         self._warm = {"", *grant.warm}

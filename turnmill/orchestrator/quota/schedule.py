@@ -13,6 +13,8 @@ HORIZON = 0.3
 # Until the first reply, calls start at about the pace of the lowest tier, after a few at once.
 _COLD_PACE, _COLD_BURST = 20.0, 0.5
 _CEILING_BURST = 0.2
+_PACE_BURST = 0.1
+_SCOUT_LEADS = 0.2
 _WARMING_TAKES_AT_MOST = 30.0
 
 
@@ -45,8 +47,9 @@ def grant(
 ) -> Grant:
     """Give start times to as many of a worker's `needs` as may start soon, in their order."""
     schedule = _Schedule(quota, now)
-    delays = [schedule.place(need) for need in needs]
-    held_back = None in delays or any(need.ceilings for need in needs)
+    probing = quota.probes.holds(quota.health, now)
+    delays = schedule.probe(needs) if probing else [schedule.place(need) for need in needs]
+    held_back = probing or None in delays or any(need.ceilings for need in needs)
     extra = 0.0 if held_back else schedule.place_spare(typical, spare)
     quota.workers[worker] = quota.workers[worker][0] + schedule.placed, now
     warm = [prefix for prefix, (ready_at, _) in quota.prefixes.items() if ready_at <= now]
@@ -70,7 +73,7 @@ def too_small_for(need: Need, quota: Quota) -> list[str]:
 
 def ceiling_key(name: str, per_minute: float) -> str:
     """Only equal ceilings are shared, or the debts of a low one would hold back a higher."""
-    return f"{name} {per_minute:.0f}"
+    return name if name == "pace" else f"{name} {per_minute:.0f}"
 
 
 class _Schedule:
@@ -85,10 +88,27 @@ class _Schedule:
         if quota.output:
             caps["output_tokens"] = quota.output.most_in_flight(now, quota.in_flight, quota.recent)
         if quota.congestion:
-            caps["congestion"] = quota.congestion.limit
+            caps["congestion"] = quota.congestion.at(now)
         self.tightest = min(caps, key=caps.__getitem__)
         self.most = caps[self.tightest]
         self.room = self.most - quota.in_flight
+        # Headers give the limits, unless there have been refusals that they do not explain.
+        stated = (quota.meters or quota.output) and quota.pace.rate is None
+        self.pace = math.inf if stated else quota.pace.at(now)
+
+    def probe(self, needs: Sequence[Need]) -> list[float | None]:
+        """Start at most one call. They take turns, in case it is their own fault that some fail."""
+        quota = self.quota
+        delays: list[float | None] = [None] * len(needs)
+        if needs and self.now >= quota.probes.next_at:
+            # The calls that are out may hang for as long as their deadline.
+            chosen, self.room = quota.health.failures % len(needs), 1
+            for index in (*range(chosen, len(needs)), *range(chosen)):
+                delays[index] = self.place(needs[index])
+            if self.placed:
+                quota.probes.send(quota.health, self.at)
+        self._hold_back("outage")
+        return delays
 
     def place(self, need: Need) -> float | None:
         quota = self.quota
@@ -121,6 +141,11 @@ class _Schedule:
             key = ceiling_key(name, per_minute)
             since = max(self.at, quota.paid_off_at.get(key, 0))
             quota.paid_off_at[key] = since + sizes.get(name, 1) * 60 / per_minute
+        if "pace" in own and quota.pace.scouting:
+            quota.pace.scouting = False
+            quota.paid_off_at["pace"] = max(
+                quota.paid_off_at["pace"], self.at + _PACE_BURST + _SCOUT_LEADS
+            )
         if need.prefix and need.prefix not in quota.prefixes:
             quota.prefixes[need.prefix] = self.at + _WARMING_TAKES_AT_MOST, self.at
         return self.at - self.now
@@ -130,7 +155,11 @@ class _Schedule:
         quota = self.quota
         if not quota.heard or self.at > self.now:
             return 0
-        if not quota.meters and self.room == math.inf:
+        if self.pace < math.inf:
+            if quota.held_back_by == "pace" and self.now - quota.held_back_at < 2:
+                return 0
+            wanted = min(wanted, int(self.pace * _PACE_BURST))
+        elif not quota.meters and self.room == math.inf:
             return math.inf
         sizes = amounts(typical, quota)
         fits = [wanted, self.room - self.placed - self.most / 4 if self.tightest else wanted]
@@ -143,6 +172,8 @@ class _Schedule:
     def _own_limits(self, need: Need) -> dict[str, tuple[float, float]]:
         """Limits that no provider set: each one's amount a minute, and its burst in seconds."""
         own = {name: (limit, _CEILING_BURST) for name, limit in (need.ceilings or {}).items()}
+        if self.pace < math.inf:
+            own["pace"] = 60 * self.pace, _PACE_BURST
         return own if self.quota.heard else own | {"cold": (60 * _COLD_PACE, _COLD_BURST)}
 
     def _start(self, sizes: dict[str, float], wait: float, calls: int = 1) -> None:

@@ -9,8 +9,8 @@ from turnmill.ledger.work import Commit, End, StoredStep, Take, Wait
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.budget.overruns import mind_overrun
 from turnmill.orchestrator.budget.sizing import Resize
-from turnmill.orchestrator.model_calls import PreparedCall, answered, billed, prepare, sized
-from turnmill.orchestrator.model_failures import failed
+from turnmill.orchestrator.model_calls import PreparedCall, answered, prepare, sized
+from turnmill.orchestrator.model_failures import FailedCall
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.model_gate import ModelGate, Unaffordable
@@ -81,17 +81,18 @@ async def _send(
 ) -> Commit:
     if step.crashes >= retries.GIVE_UP_ON_INFER_AFTER:
         return Commit(step, End(None, "crashed", KEEPS_CRASHING))
-    started_at = time.time()
+    started_at, outage = time.time(), served.outages[call.binding.address]
     try:
-        response = await client.send(call.request)
+        with outage.trying(step):
+            response = await client.send(call.request)
     except ProviderError as error:
-        if gate.limiter.failed(gate.need, error):
-            # It was too large for the quota, which is this row's trouble and not the fleet's.
-            error.kind = "transient"
-        commit = await failed(runtime.roster, served, step, call.binding, error)
-        return billed(commit, call.binding, error)
+        failed = FailedCall(runtime, served, step, call.binding, error, started_at, gate)
+        commit = await failed.commit()
+        if failed.pause:
+            await runtime.roster.pause(served, failed.pause)
+        return commit
     seconds = time.time() - started_at
     gate.limiter.answered(gate.need, response, seconds)
     call.binding.sizing.timed(response.limits, seconds)
-    served.outages[call.binding.address].succeeded()
+    outage.health.answered(started_at)
     return answered(step, call, response, started_at)

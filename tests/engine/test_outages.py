@@ -1,0 +1,144 @@
+"""Who is to blame when model calls fail: a row, or nobody."""
+
+import random
+
+import pytest
+
+import turnmill
+from tests.engine.virtual_fleet import Fleet
+from tests.servers import until
+from turnmill import Agent
+from turnmill.orchestrator import retries
+from turnmill.orchestrator.outage import Outage
+from turnmill.providers import ProviderError
+from turnmill.simulator import Fault, Limits, Turn
+
+pytestmark = pytest.mark.usefixtures("short_waits")
+agent = Agent("asker", max_tokens=500)
+NO_WORKSPACE = "Organization 4711 has a setting that is new to us."
+
+
+def rows(count):
+    return [f"row {number}" for number in range(count)]
+
+
+@pytest.fixture
+def short_patience(monkeypatch):
+    monkeypatch.setattr(Outage, "PATIENCE", 1.0)
+    monkeypatch.setattr(retries, "MODEL_TRIES", 3)
+
+
+@pytest.mark.usefixtures("short_patience")
+@pytest.mark.parametrize(
+    ("fault", "count", "answered", "economy"),
+    [
+        (Fault.overloaded(), 30, 0, False),
+        (Fault.overloaded(), 10, 3, False),
+        (Fault.server_error(), 10, 3, False),
+        (Fault.server_error(), 1, 0, False),
+        (Fault.throttled(0.05), 3, 0, False),
+        (Fault.overloaded(), 5, 0, True),
+    ],
+)
+def test_an_outage_pauses_the_batch_and_fails_no_row(stage, fault, count, answered, economy):
+    good = iter(["done"] * answered)
+    provider = stage.simulate(lambda conversation: next(good, fault))
+    batch = turnmill.run(agent, rows(count), economy=economy)
+    status = batch.status()
+    assert (status.paused_by, status.rows["failed"]) == ("provider", 0)
+    assert fault.message in status.reasons[0]
+    provider.script = "done"
+    batch.resume()
+    assert batch.wait().rows["succeeded"] == count
+
+
+def test_a_fleet_sits_an_outage_out_with_few_calls_and_says_so(stage):
+    stage.use_fleet()
+    provider = stage.simulate(lambda conversation: Fault.server_error())
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('asker', max_tokens=500)")
+    stage.worker("agent.py", "--processes", 2)
+    batch = turnmill.submit(agent, rows(100))
+    until(lambda: any("is not answering" in reason for reason in batch.status().reasons))
+    assert provider.stats.calls < 100
+    provider.script = "done"
+    assert batch.wait().rows["succeeded"] == 100
+
+
+@pytest.mark.usefixtures("short_patience")
+@pytest.mark.parametrize("economy", [False, True])
+def test_a_row_that_fails_while_others_are_answered_fails_alone(stage, economy):
+    stage.simulate(lambda c: Fault.server_error() if c.prompt == "row 0" else "done")
+    batch = turnmill.run(agent, rows(6), economy=economy, concurrency=2)
+    assert [result.status for result in batch.results()] == ["failed", *["succeeded"] * 5]
+
+
+@pytest.mark.usefixtures("short_patience")
+def test_a_person_can_say_that_the_errors_are_the_rows_own(stage):
+    stage.simulate(lambda conversation: Fault.server_error())
+    batch = turnmill.run(agent, rows(2))
+    batch.resume(keep_errors=True)
+    assert batch.wait().rows["failed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "answered", "options"),
+    [(60, 0, {}), (60, 10, {"concurrency": 5}), (5, 0, {}), (25, 0, {"economy": True})],
+)
+def test_no_row_is_to_blame_for_a_refusal_that_every_call_gets(stage, count, answered, options):
+    def script(conversation):
+        fine = int(conversation.prompt.split()[1]) < answered
+        return "done" if fine else Fault.invalid(NO_WORKSPACE)
+
+    provider = stage.simulate(script)
+    batch = turnmill.run(agent, rows(count), **options)
+    status = batch.status()
+    assert (status.paused_by, status.rows["failed"]) == ("provider", 0)
+    assert NO_WORKSPACE in status.reasons[0]
+    provider.script = "done"
+    batch.resume()
+    assert batch.wait().rows["succeeded"] == count
+
+
+@pytest.mark.parametrize(("count", "bad"), [(1, 1), (10, 1), (30, 25)])
+def test_refused_rows_fail_though_their_refusals_come_before_any_answer(stage, count, bad):
+    def script(conversation):
+        fine = int(conversation.prompt.split()[1]) >= bad
+        return Turn("done", latency=0.5) if fine else Fault.invalid("Not this one.")
+
+    stage.simulate(script)
+    status = turnmill.run(agent, rows(count)).status()
+    assert (status.state, status.rows["failed"]) == ("finished", bad)
+
+
+ERRORS = {
+    "overloaded": ProviderError("transient", "", overloaded=True),
+    "broken": ProviderError("transient", ""),
+    "throttled": ProviderError("throttled", "", retry_after=2),
+}
+
+
+@pytest.mark.parametrize("lasts", [3, 60])
+@pytest.mark.parametrize("kind", ERRORS)
+def test_the_fleet_is_back_at_speed_soon_after_an_outage(kind, lasts):
+    end = 20 + lasts
+    fleet = Fleet(trouble=lambda seconds: 20 < seconds < end and ERRORS[kind], rows=15).run(
+        end + 20
+    )
+    assert fleet.used("requests", end + 10, end + 20) > 0.9 * fleet.used("requests", 10, 20)
+    assert len(fleet.refused) < 150 + lasts
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("requests", 1000), ("input_tokens", 800_000), ("output_tokens", 200_000)]
+)
+def test_a_limit_that_no_header_states_is_filled(name, limit):
+    fleet = Fleet(Limits(**{name: limit}, burst=2), rows=30).run(120)
+    assert fleet.used(name, 20, 120) > 0.9 * limit
+    assert fleet.share_refused(20, 120) < 0.02
+
+
+def test_refusals_that_come_at_any_pace_do_not_slow_it_without_end():
+    dice, error = random.Random(1), ProviderError("throttled", "", retry_after=1)
+    fleet = Fleet(trouble=lambda seconds: dice.random() < 0.05 and error, rows=10, slowness=0.3)
+    # Every twentieth call stops the fleet for a second.
+    assert fleet.run(90).used("requests", 30, 90) > 10 * 60
