@@ -35,6 +35,11 @@ SETTINGS = {
         "15",
         "How long a worker may go unheard before others take over. Set it alike everywhere.",
     ),
+    "TURNMILL_NOTIFY_ALLOW_PRIVATE": (
+        "none",
+        "Private networks that the HTTP API may [notify](notices.md#addresses).",
+    ),
+    "TURNMILL_WEBHOOK_SECRET": ("none", "Signs [notices](notices.md#receiving)."),
     "TURNMILL_TOKEN": (
         "`serve` makes one",
         "The secret for the console, the HTTP API and [Flower](monitoring.md#flower).",

@@ -24,11 +24,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 class Process(subprocess.Popen):
     """A command in the background, in a process group of its own."""
 
-    def __init__(self, arguments, log, environment):
+    def __init__(self, arguments, log, environment, module="turnmill"):
         self.log = log
         with log.open("wb") as file:
             super().__init__(
-                [*COMMAND, *map(str, arguments)],
+                [sys.executable, "-m", module, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -113,9 +113,10 @@ class Stage:
     def json(self, *arguments, expect=0):
         return json.loads(self.cli(*arguments, "--json", expect=expect).out)
 
-    def spawn(self, *arguments, **environment):
+    def spawn(self, *arguments, module="turnmill", **environment):
         """Run a command in a process of its own, and do not wait for it."""
-        process = Process(arguments, self.folder / f"{len(self.processes)}.log", environment)
+        log = self.folder / f"{len(self.processes)}.log"
+        process = Process(arguments, log, environment, module)
         self.processes.append(process)
         self._stack.callback(process.kill_all)
         return process

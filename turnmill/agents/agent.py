@@ -1,7 +1,7 @@
 """One model, with its prompts, tools and limits."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -147,6 +147,10 @@ class Agent(AnyAgent[OutputT]):
 
     def play(self, run: Run) -> Program:
         return agent_loop(self, run)
+
+    def withhold(self, names: Set[str]) -> None:
+        super().withhold(names)
+        self._offered = [name for name in self._offered if name not in names]
 
     def call_for(self, wanted: ToolCall) -> Call:
         tool = self.tools.get(wanted.name)

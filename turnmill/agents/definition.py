@@ -131,6 +131,7 @@ class Definition(Struct, frozen=True):
             twin.prompt = Prompt(frozen.prompt, agent.name)
         if frozen.sequential is not None:
             twin.sequential = frozenset(frozen.sequential)
+        twin.withhold(agent.tools.keys() - frozen.tools.keys())
         twin.members = {
             name: self.impose_on(member, f"{path}/{name}") for name, member in agent.members.items()
         }

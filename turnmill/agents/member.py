@@ -3,7 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal
@@ -103,6 +103,10 @@ class AnyAgent(ABC, Generic[OutputT]):
     def open(self, row: Json) -> Opening:
         """Raises BadRow."""
         return Opening(self.prompt.render(row))
+
+    def withhold(self, names: Set[str]) -> None:
+        """Act as if these tools, which a batch was begun without, did not exist."""
+        self.tools = {name: tool for name, tool in self.tools.items() if name not in names}
 
     def walk(self, path: str = "") -> Iterator[tuple[str, "AnyAgent[object]"]]:
         """This agent and all below it, each with its path."""

@@ -4,9 +4,10 @@ import zlib
 from typing import Any
 
 from turnmill import codec, telemetry
-from turnmill.api.options import CEILINGS, SubmitOptions
+from turnmill.api.notices.receivers import UNSIGNED
+from turnmill.api.options import CEILINGS, SubmitOptions, receiver
 from turnmill.errors import InputError
-from turnmill.ledger import allowances, batches, control, handover, holds, keys, streaks
+from turnmill.ledger import allowances, batches, control, handover, holds, keys, notices, streaks
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
@@ -43,6 +44,9 @@ def activate(
         handover.take_over(tx, batch)
     if budget is not None:
         allowances.set_budget(tx, id, budget)
+    if to := receiver(options):
+        notices.subscribe(tx, id, to)
+        notes += [] if to.signed else [UNSIGNED]
     if priority := options.get("priority"):
         batches.amend(tx, id, priority=priority)
     # Rows may have been taken from another batch's pilot too.

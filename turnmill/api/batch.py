@@ -14,6 +14,7 @@ from turnmill.api.approvals import HeldCall, HoldStatus
 from turnmill.api.background import Background
 from turnmill.api.budgets import check_budget
 from turnmill.api.deployment import Deployment
+from turnmill.api.notices.courier import Courier
 from turnmill.api.products import Products
 from turnmill.api.selection import Where
 from turnmill.api.status import BatchStatus, Progress
@@ -62,7 +63,7 @@ class Batch(Products[OutputT]):
         super().__init__(deployment, id, name, agent)
         # Whom the ledger names for what is done through this handle.
         self.by = approvals.login_name()
-        self._background = None
+        self._background, self._courier = None, Courier(self._database, id)
         if agent and not deployment.broker_url:
             self._background = Background(self._database, id, agent, concurrency)
 
@@ -95,6 +96,7 @@ class Batch(Products[OutputT]):
 
     def watch(self, timeout: float | None = None) -> Iterator[BatchStatus]:
         """The status a few times a second, until it is settled. Short outages are sat out."""
+        self._courier.start()
         pause, heard_at = 0.01, time.monotonic()
         deadline = math.inf if timeout is None else heard_at + timeout
         while True:
@@ -166,6 +168,7 @@ class Batch(Products[OutputT]):
         """End every row that has not ended, and keep the results so far. Returns any warnings."""
         self._database.write(control.cancel, self.id)
         self._note("cancelled")
+        self._courier.start()
         return economy.call_off(self._database, self.id)
 
     def older_copies(self) -> list["Batch[Any]"]:
@@ -246,12 +249,14 @@ class Batch(Products[OutputT]):
     def start(self) -> None:
         """Work on the batch in the background, if that is this process's job and it is not."""
         if self._background:
+            self._courier.start()
             self._background.start()
 
     def stop(self) -> None:
         """Stop working on the batch in this process, once the calls in flight have finished."""
         if self._background:
             self._background.stop()
+        self._courier.finish()
 
     def _agents_lock(self) -> AbstractContextManager[None]:
         """No run that has ended is reopened while a submission decides to keep it."""

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from turnmill.agents.importer import load_agent
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import require_keys
+from turnmill.api.notices.notifier import Notifier
 from turnmill.workers.brokers import check_broker
 from turnmill.workers.fleet import WorkerOptions as WorkerOptions
-from turnmill.workers.parent import supervise as supervise
+from turnmill.workers.parent import Prepare, supervise
 from turnmill.workers.preflight import check_tools
 
 
@@ -20,3 +21,12 @@ def check_ready(deployment: Deployment, references: Sequence[str], queues: Seque
         require_keys(agent)
     # With no broker, a worker serves every queue.
     check_tools(agents, (queues or ["default"]) if deployment.broker_url else None)
+
+
+def work(options: WorkerOptions, processes: int, stall: float, prepare: Prepare) -> None:
+    """Run worker processes until they have drained, and send the ledger's notices meanwhile."""
+    notifier = Notifier(Deployment(options.database_url).database)
+    try:
+        supervise(options, processes, stall, prepare)
+    finally:
+        notifier.stop()

@@ -23,6 +23,7 @@ from turnmill.api.approvals import Decided, Verdict
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions, enter, require_keys
+from turnmill.api.notices.receivers import UntrustedUrl
 from turnmill.api.status import BatchStatus, Progress, State
 from turnmill.errors import DefinitionError, InputError, TurnmillError
 from turnmill.ledger import actions, hosting, leases, pages
@@ -96,6 +97,8 @@ class Host:
                     )
                 return Batch(self.deployment, old.id, old.name), False
             named: RunOptions = {**options, "name": (options.get("name") or agent) + ending}
+            if url := options.get("notify"):
+                named["notify"] = UntrustedUrl(url)
             batch, _ = enter(
                 self.deployment, self.agents[agent], rows, named, lambda question: None
             )

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypedDict
 
+from turnmill.api.notices.receivers import receiver_for
 from turnmill.durations import seconds_in
 from turnmill.errors import InputError
 from turnmill.ledger.batches import MAX_ROWS
+from turnmill.ledger.notices import Receiver
 
 CEILINGS = {"rpm": "requests", "input_tpm": "input_tokens", "output_tpm": "output_tokens"}
 _RANGES = {"limit": MAX_ROWS, "priority": 1000} | dict.fromkeys(CEILINGS, 10**12)
@@ -25,6 +27,9 @@ class SubmitOptions(TypedDict, total=False):
     priority: This batch's share of a fleet against others', from 1 (the default) to 1000.
     rpm, input_tpm, output_tpm: Limits a minute on requests and tokens, below the provider's.
     economy: Send model calls through Message Batches, at half price and in up to a day a turn.
+    notify: A URL that is told when the batch ends, needs a person or stalls.
+    notify_rows: Tell it of each row that ends, too.
+    notify_content: Tell it of each row, with the row's input and result.
     encoding: The input's character encoding, if it is not detected.
     sheet: The sheet of a workbook.
     query: The SQL that gives the rows, when the input is a database URL.
@@ -43,6 +48,9 @@ class SubmitOptions(TypedDict, total=False):
     input_tpm: int | None
     output_tpm: int | None
     economy: bool
+    notify: str | None
+    notify_rows: bool
+    notify_content: bool
     encoding: str | None
     sheet: str | None
     query: str | None
@@ -58,6 +66,12 @@ def check(options: SubmitOptions) -> None:
     if options.get("new") and options.get("keep_results"):
         raise InputError("--new redoes every row and --keep-results keeps them. Choose one.")
     max_age(options)
+    receiver(options)
+
+
+def receiver(options: SubmitOptions) -> Receiver | None:
+    rows, content = options.get("notify_rows", False), options.get("notify_content", False)
+    return receiver_for(options.get("notify"), rows, content)
 
 
 def max_age(options: SubmitOptions) -> float | None:

@@ -8,10 +8,12 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.definition import misfits
+from turnmill.durations import roughly
 from turnmill.ledger import batches, keys, leases, quotas, reports, streaks, tallies
 from turnmill.ledger.batches import RowCounts
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
+from turnmill.ledger.timing import stall_seconds, unserved_seconds
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS, Reason
 from turnmill.money import dollars, usd
@@ -30,6 +32,7 @@ _HELD_BACK = {
     "outage": "{} is not answering. It is tried every few seconds, and no row fails for that.",
     "cache": "One call is warming the prompt cache of {} for the others.",
 }
+_LONGEST_WAVE = 24 * 3600
 
 State = Literal["running", "finished", "cancelled", "paused", "out_of_budget", "waiting"]
 
@@ -78,6 +81,9 @@ class BatchStatus(Struct, kw_only=True):
     budget_usd: float | None
     quota: list[QuotaUse]
     created_at: float
+    # While it runs: how long nothing has moved, and whether that is too long to be usual.
+    idle_seconds: float = 0
+    stalled: bool = False
 
     @property
     def ended_rows(self) -> int:
@@ -186,7 +192,27 @@ class Progress:
             budget_usd=None if batch.budget is None else usd(batch.budget),
             quota=self._quota_use(),
             created_at=batch.created_at,
+            idle_seconds=self._idle_seconds,
+            stalled=self._stalled,
         )
+
+    @cached_property
+    def _idle_seconds(self) -> float:
+        if self.state != "running":
+            return 0
+        batch = self.batch
+        # Between one row's end and the next one's start there may be no step to go by.
+        moments = [batch.created_at, reports.last_start_or_end(self._tx, batch.id, batch.admitted)]
+        idle = self._tx.now - max(moments + [group.latest for group in self.steps])
+        others = self.siblings if self.tally.following else []
+        moving = [each for each in others if each.own_state == "running" and each.steps]
+        return max(0, min([idle, *(self._tx.now - g.latest for s in moving for g in s.steps)]))
+
+    @property
+    def _stalled(self) -> bool:
+        if self._idle_seconds > unserved_seconds() and not self.serving:
+            return not (self.tally.following and any(each.serving for each in self.siblings))
+        return self._idle_seconds > stall_seconds() + _LONGEST_WAVE * bool(self._waiting("wave"))
 
     @cached_property
     def quotas(self) -> list[Quota]:
@@ -232,6 +258,8 @@ class Progress:
 
     def _hindrances(self) -> Iterator[str]:
         batch = self.batch
+        if self._stalled:
+            yield f"Stalled: nothing has moved for {roughly(self._idle_seconds)}."
         if not self.serving:
             yield f"No worker for agent {batch.agent} is running."
             yield from self._misfits()

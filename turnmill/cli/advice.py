@@ -47,7 +47,7 @@ def next_command(
     if status.state == "waiting":
         return _THE_RUN_COMMAND
     if status.state == "running":
-        return f"turnmill wait {name}"
+        return repeated(run) if run else f"turnmill wait {name}"
     if status.rows["succeeded"] < status.total:
         return f"turnmill retry {name}" + (f" && {repeated(run)}" if run else "")
     if exported:

@@ -66,6 +66,18 @@ OutputTpm = Annotated[int | None, Option(metavar="N", help="At most N output tok
 Economy = Annotated[
     bool, Option("--economy", help="Use Message Batches: half price, and up to a day a turn.")
 ]
+Notify = Annotated[
+    str | None,
+    Option(metavar="URL", help="Post a webhook when the batch ends, needs a person or stalls."),
+]
+NotifyRows = Annotated[bool, Option("--notify-rows", help="Post one for each row that ends, too.")]
+NotifyContent = Annotated[
+    bool, Option("--notify-content", help="Post one for each row, with its input and result.")
+]
+Timeout = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Give up waiting after this long, as in 2h, with exit status 3."),
+]
 Encoding = Annotated[str | None, Option(help="The input's encoding. [default: detected]")]
 Sheet = Annotated[str | None, Option(help="The sheet of a workbook.")]
 Query = Annotated[

@@ -45,7 +45,7 @@ class Pace:
         return f"{speed}, {duration(math.ceil((total - ended) / rate))} left"
 
 
-def show_progress(batch: Batch[Any]) -> BatchStatus:
+def show_progress(batch: Batch[Any], timeout: float | None = None) -> BatchStatus:
     """Returns when the batch is settled."""
     pace = Pace()
     # Whatever tools print, standard output stays free for the report.
@@ -56,7 +56,7 @@ def show_progress(batch: Batch[Any]) -> BatchStatus:
                 status.reasons = []  # This process's own worker is still starting.
             draw(status, pace.note(time.monotonic(), status.ended_rows, status.total))
 
-        return batch.wait(meanwhile=show)
+        return batch.wait(timeout, meanwhile=show)
 
 
 @contextmanager

@@ -16,16 +16,28 @@ from turnmill.api.status import BatchStatus
 from turnmill.cli import live, views
 from turnmill.cli.advice import next_command, repeated, say_next
 from turnmill.cli.terminal import counted, err, report_json, say
-from turnmill.durations import duration
+from turnmill.durations import duration, seconds_in
 from turnmill.errors import InputError
 
 INTERRUPTED = 130
 
 
-def follow(batch: Batch[Any], out: Destination | None = None, as_json: bool = False) -> NoReturn:
+def patience(timeout: str | None) -> float | None:
+    """`--timeout` in seconds, which is also what a bare number is."""
+    if timeout is None:
+        return None
+    return seconds_in(f"{timeout}s" if timeout[-1:].isdigit() else timeout, "--timeout")
+
+
+def follow(
+    batch: Batch[Any],
+    out: Destination | None = None,
+    as_json: bool = False,
+    timeout: float | None = None,
+) -> NoReturn:
     if out:
         note_file(batch, out)
-    status = see_through(batch, out, as_json)
+    status = see_through(batch, out, as_json, timeout)
     run = sys.argv[1:] if batch.works_here else None
     if run and status.held_calls:
         say(f"When they are decided, go on with: {repeated(run)}")
@@ -33,10 +45,12 @@ def follow(batch: Batch[Any], out: Destination | None = None, as_json: bool = Fa
     raise typer.Exit(status.exit_status)
 
 
-def see_through(batch: Batch[Any], out: Destination | None, as_json: bool) -> BatchStatus:
+def see_through(
+    batch: Batch[Any], out: Destination | None, as_json: bool, timeout: float | None = None
+) -> BatchStatus:
     """Show progress until the batch is settled, then its summary, and write its results."""
     began = time.monotonic()
-    status = watch(batch)
+    status = watch(batch, timeout)
     took = f"after {duration(round(time.monotonic() - began, 1))}"
     err.print(views.summary(status, took), crop=False)
     if out:
@@ -50,10 +64,21 @@ def see_through(batch: Batch[Any], out: Destination | None, as_json: bool) -> Ba
     return status
 
 
-def watch(batch: Batch[Any]) -> BatchStatus:
+def watch(batch: Batch[Any], timeout: float | None = None) -> BatchStatus:
     """Show progress until the batch is settled. Ctrl-C drains, and ends the command."""
     try:
-        return live.show_progress(batch)
+        return live.show_progress(batch, timeout)
+    except TimeoutError:
+        goes_on = (
+            "Stopping when the calls in flight have finished" if batch.works_here else "It goes on"
+        )
+        say(f"Gave up waiting after {duration(timeout or 0)}. {goes_on}.")
+        with redirect_stdout(sys.stderr):
+            batch.stop()
+        status = batch.status()
+        if batch.works_here and not status.settled:
+            status.reasons = []  # They would only say that this process has stopped.
+        return status
     except KeyboardInterrupt:
         _leave(batch)
     finally:

@@ -39,6 +39,10 @@ def run(
     input_tpm: a.InputTpm = None,
     output_tpm: a.OutputTpm = None,
     economy: a.Economy = False,
+    notify: a.Notify = None,
+    notify_rows: a.NotifyRows = False,
+    notify_content: a.NotifyContent = False,
+    timeout: a.Timeout = None,
     concurrency: a.Concurrency = 500,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
@@ -48,8 +52,11 @@ def run(
     json: a.Json = False,
 ) -> None:
     """Run an agent over a file and write the results. The same command again resumes."""
+    from turnmill.cli.progress import patience
+
+    seconds = patience(timeout)
     to = destination(out, json, into, flatten)
-    deliver(enter(agent, input, options_in(context), to), to, json)
+    deliver(enter(agent, input, options_in(context), to), to, json, seconds)
 
 
 @commands.command()
@@ -70,6 +77,9 @@ def submit(
     input_tpm: a.InputTpm = None,
     output_tpm: a.OutputTpm = None,
     economy: a.Economy = False,
+    notify: a.Notify = None,
+    notify_rows: a.NotifyRows = False,
+    notify_content: a.NotifyContent = False,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
     query: a.Query = None,
@@ -96,12 +106,14 @@ def destination(out: str, json: bool, into: str | None, flatten: bool = False) -
     return Destination.of(out, into, flatten)
 
 
-def deliver(batch: "Batch[Any]", out: "Destination", json: bool) -> None:
+def deliver(
+    batch: "Batch[Any]", out: "Destination", json: bool, timeout: float | None = None
+) -> None:
     from turnmill.cli.progress import follow
 
     # `follow` makes the last export itself, and leaves with an exit status.
     with batch.feed(out) if out.into else nullcontext():
-        follow(batch, out, json)
+        follow(batch, out, json, timeout)
 
 
 def enter(

@@ -26,6 +26,7 @@ def serve(
     """Serve the console, the HTTP API and /metrics. The token is TURNMILL_TOKEN, or a new one."""
     from turnmill.api.deployment import Deployment
     from turnmill.api.host import Host
+    from turnmill.api.notices.notifier import Notifier
     from turnmill.api.reexports import load_agent
     from turnmill.cli.terminal import say
     from turnmill.monitoring.logs import start_logging
@@ -38,7 +39,11 @@ def serve(
     if access.generated:
         say(f"TURNMILL_TOKEN is not set, so until it stops the token is: {access.token}")
     say(f"The console is ready at {server.url}")
-    server.run()
+    notifier = Notifier(deployment.database)
+    try:
+        server.run()
+    finally:
+        notifier.stop()
 
 
 @token.command()

@@ -15,16 +15,23 @@ commands = typer.Typer()
 
 
 @commands.command()
-def wait(batch: a.NewestBatch = None, json: a.Json = False) -> None:
+def wait(batch: a.NewestBatch = None, timeout: a.Timeout = None, json: a.Json = False) -> None:
     """Follow a batch until it ends or needs a person."""
     from turnmill.api.entry import find
-    from turnmill.cli.progress import follow
+    from turnmill.cli.progress import follow, patience
 
-    follow(find(batch), as_json=json)
+    follow(find(batch), as_json=json, timeout=patience(timeout))
 
 
 @commands.command()
-def status(batch: a.NewestBatch = None, json: a.Json = False) -> None:
+def status(
+    batch: a.NewestBatch = None,
+    check: Annotated[
+        bool,
+        Option("--check", help="Exit with 3 if stalled or in need of a person, 1 if rows failed."),
+    ] = False,
+    json: a.Json = False,
+) -> None:
     """Show a batch's progress and cost, and why it is not moving."""
     from turnmill.api.entry import find
     from turnmill.cli import views
@@ -40,6 +47,8 @@ def status(batch: a.NewestBatch = None, json: a.Json = False) -> None:
     else:
         report(views.summary(now))
         advise(found, now)
+    if check and (now.settled or now.stalled):
+        raise typer.Exit(now.exit_status)
 
 
 @commands.command()

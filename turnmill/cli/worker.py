@@ -27,6 +27,9 @@ def worker(
         float,
         Option(metavar="SECONDS", min=5, help="Restart a process that is stuck for this long."),
     ] = 600,
+    until_done: Annotated[
+        bool, Option("--until-done", help="Exit when no batch of this version is left to run.")
+    ] = False,
     metrics_port: Annotated[
         int | None,
         Option(metavar="N", min=1, max=65535, help="Serve all the processes' metrics here."),
@@ -36,7 +39,7 @@ def worker(
 ) -> None:
     """Work on these agents' batches until stopped."""
     from turnmill.api.deployment import Deployment
-    from turnmill.api.fleet import WorkerOptions, check_ready, supervise
+    from turnmill.api.fleet import WorkerOptions, check_ready, work
     from turnmill.monitoring.exporter import Exporter
     from turnmill.monitoring.logs import start_logging
     from turnmill.monitoring.observers import prepare
@@ -44,14 +47,20 @@ def worker(
     deployment = Deployment.from_environment()
     check_ready(deployment, agents, queue or [])
     options = WorkerOptions(
-        agents, deployment.database_url, deployment.broker_url, concurrency, queue or [], grace
+        agents,
+        deployment.database_url,
+        deployment.broker_url,
+        concurrency,
+        queue or [],
+        grace,
+        until_done,
     )
     exporter = None
     if metrics_port:
         exporter = Exporter(processes)
         exporter.serve_all(metrics_host, metrics_port)
     start_logging(verbose)
-    supervise(options, processes, stall, partial(prepare, verbose, exporter))
+    work(options, processes, stall, partial(prepare, verbose, exporter))
 
 
 @commands.command()

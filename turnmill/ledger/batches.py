@@ -10,7 +10,7 @@ from sqlalchemy import delete, insert, select, update
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
-from turnmill.ledger import ids
+from turnmill.ledger import ids, notices
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import batches, blobs, rows
 from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
@@ -179,6 +179,8 @@ def column_types(tx: Transaction, id: int) -> ColumnTypes:
 def amend(tx: Transaction, id: int, **values: object) -> None:
     stored = {k: codec.dumps(v) if isinstance(v, Struct | list) else v for k, v in values.items()}
     tx.execute(update(batches).where(batches.c.id == id).values(**stored))
+    if "state" in values:
+        notices.watch(tx, id)
 
 
 def create(

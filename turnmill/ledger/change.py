@@ -12,7 +12,7 @@ from msgspec import Struct
 from sqlalchemy import delete, select
 
 from turnmill import codec, telemetry
-from turnmill.ledger import followers, ids
+from turnmill.ledger import followers, ids, notices
 from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies, traces
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.timing import redelivery_seconds
@@ -300,7 +300,8 @@ class Change:
             if self.runs[ids.run_of(lapse.step_id)].state != "open":
                 lapse.cause = "cancelled"
         tx.write("insert", lapses, self._lapses)
-        followers.settle(tx, self.tally, self._ended)
+        followed = followers.settle(tx, self.tally, self._ended)
+        notices.note_rows(tx, self._ended, followed)
         if self._ended and telemetry.is_on():
             never_ran = {new.id for new in self._new_runs}
             ran = (run for run in self._ended if run.id not in never_ran)

@@ -112,10 +112,13 @@ def follow_again(
     follow(tx, tallies, keepers)
 
 
-def settle(tx: Transaction, tallies: Tallies, roots: Collection[StoredRun]) -> None:
-    """Give the results of runs that have just ended to the rows that follow them."""
+def settle(tx: Transaction, tallies: Tallies, roots: Collection[StoredRun]) -> dict[int, StoredRun]:
+    """Give the results of runs that have just ended to the rows that follow them, by key."""
     ended = {ids.row_key_of(run.id): run for run in roots}
     if ended and (found := tx.all(_FOLLOWING, homes=ended)):
         for key, _ in found:
             tallies(ids.root_of_key(key)).following -= 1
-        keep(tx, tallies, {key: ended[home] for key, home in found})
+        kept = {key: ended[home] for key, home in found}
+        keep(tx, tallies, kept)
+        return kept
+    return {}

@@ -16,6 +16,7 @@ from turnmill import codec
 from turnmill.ledger import ids, migrations
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
+from turnmill.ledger.notices import ANY_FOR_ROWS
 from turnmill.ledger.tables import steps, tallies, workers
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Now, Transaction, among
@@ -63,7 +64,7 @@ _STAMP = (
     update(workers)
     .where(workers.c.id == bindparam("lease"))
     .values(last_group=bindparam("group"), seen_at=Now())
-    .returning(workers.c.seen_at)
+    .returning(workers.c.seen_at, ANY_FOR_ROWS)
 )
 _WORKERS = select(workers.c.id, workers.c.name, workers.c.offer, workers.c.seen_at, Now())
 _RUNNING = select(steps.c.id).where(steps.c.state == "running", steps.c.owner == bindparam("lease"))
@@ -96,10 +97,9 @@ class Lease:
 
 def stamp(tx: Transaction, lease: str, group: int) -> bool:
     """Number a group commit. The lock that this takes keeps an expiry from crossing a claim."""
-    seen_at = tx.scalar(_STAMP, lease=lease, group=group)
-    if seen_at is not None:
-        tx.now = seen_at
-    return seen_at is not None
+    if stamped := tx.all(_STAMP, lease=lease, group=group):
+        tx.now, tx.may_owe_notices = stamped[0]
+    return bool(stamped)
 
 
 def serial(tx: Transaction, lease: str) -> int | None:

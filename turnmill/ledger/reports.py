@@ -28,6 +28,7 @@ class StepGroup(Struct):
     since: float
     reserved: int
     least_reserved: int
+    latest: float = 0
 
 
 class ErrorGroup(Struct):
@@ -76,12 +77,23 @@ _RUNS = select(*columns(runs, StoredRun)).where(among(runs.c.id, "ids"))
 def step_groups(tx: Transaction, batch: int) -> list[StepGroup]:
     c = steps.c
     alike = c.state, c.reason, c.kind, c.tool_queue
-    sums = func.count(), func.min(c.since), func.sum(c.reserved), func.min(c.reserved)
+    sums = (
+        func.count(),
+        func.min(c.since),
+        func.sum(c.reserved),
+        func.min(c.reserved),
+        func.max(c.since),
+    )
     query = select(*alike, *sums).where(within(c.id, ids.batch_range(batch))).group_by(*alike)
     groups = tx.load(StepGroup, query)
     for group in groups:
         group.reserved = int(group.reserved)
     return groups
+
+
+def last_start_or_end(tx: Transaction, batch: int, row: int) -> float:
+    at = func.coalesce(runs.c.ended_at, runs.c.started_at)
+    return float(tx.scalar(select(at).where(runs.c.id == ids.root_run(batch, row))) or 0)
 
 
 def without_answer(batch: int, after: int = 0) -> ColumnElement[bool]:

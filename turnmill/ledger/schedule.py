@@ -65,6 +65,14 @@ def active(tx: Transaction, agents: Collection[str]) -> list[tuple[StoredBatch, 
     return [(batch, sums[batch.id]) for batch in found]
 
 
+def unfinished(tx: Transaction, queues: Collection[str]) -> int:
+    """How many batches of these queues may yet need a worker, without a retry."""
+    c = batch_table.c
+    query = select(c.id, c.total).where(c.state.in_(["active", "paused"]), among(c.queue, "queues"))
+    sizes: dict[int, int] = dict(tx.all(query, queues=queues))
+    return sum(tally.ended < sizes[id] for id, tally in totals(tx, sizes).items())
+
+
 def close_if_done(tx: Transaction, batch_id: int) -> None:
     """Spare workers from looking at a batch again, until it is extended or retried."""
     batch = batches.get(tx, batch_id, lock=True)

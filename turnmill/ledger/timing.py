@@ -27,3 +27,13 @@ def beat_seconds() -> float:
 def redelivery_seconds() -> float:
     """How long a ready step may go unclaimed before its message counts as lost."""
     return lease_seconds() / 3
+
+
+def unserved_seconds() -> float:
+    """How long a batch may have no worker before that is more than a restart."""
+    return 4 * lease_seconds()
+
+
+def stall_seconds() -> float:
+    """How long a batch that has workers may finish nothing before it counts as stalled."""
+    return 60 * lease_seconds()

@@ -136,6 +136,9 @@ def columns(table: Table, shape: type[Struct], **kinds: Any) -> list[ColumnEleme
 
 
 class Transaction:
+    # A group commit learns at no cost whether any batch asks to hear of its rows.
+    may_owe_notices = True
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.on_postgres = connection.dialect.name == "postgresql"

@@ -71,6 +71,7 @@ class Housekeeping:
             redelivery.scan_soon()
         if runtime.tasks.draining:
             return
+        await runtime.roster.adoption.adopt(runtime.roster.strangers, self._membership.peers)
         await redelivery.ring_due()
         # A worker for a tool's own queue starts no rows and sends no waves.
         mine = [s for s in runtime.roster if self._offer.serves(s.batch.id, s.batch.queue)]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from turnmill.agents.definition import misfits
+from turnmill.agents.compatibility import can_finish
+from turnmill.agents.definition import Definition, misfits
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import TurnmillError
 from turnmill.ledger import allowances, batches, control, holds, schedule
@@ -17,6 +18,7 @@ from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.broker import Broker, queue_name
+from turnmill.orchestrator.recovery.adoption import Adoption
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.tasks import LiveTasks
 from turnmill.tools.results import raised
@@ -38,7 +40,10 @@ class Roster:
         self._session, self._broker, self._tasks = session, broker, tasks
         self._agents, self._offer = agents, offer
         self._served: dict[int, ServedBatch] = {}
-        self._left_alone: set[int] = set()
+        self._left_alone: set[tuple[int, str]] = set()
+        # The active batches of this worker's agents that were begun by other versions of them.
+        self.strangers: list[StoredBatch] = []
+        self.adoption = Adoption(session, list(agents.values()), offer)
 
     def __iter__(self) -> Iterator[ServedBatch]:
         return iter(list(self._served.values()))
@@ -59,6 +64,7 @@ class Roster:
 
     async def update(self, candidates: Sequence[tuple[StoredBatch, Tally]]) -> bool:
         """Serve those of the batches that fit this worker's code. True if one of them is new."""
+        self.strangers = [batch for batch, _ in candidates if batch.queue not in self._agents]
         found, before = {}, dict(self._served)
         for batch, tally in candidates:
             # A batch may be deleted at any moment, and the others must not wait for the next round.
@@ -99,6 +105,8 @@ class Roster:
             await session.write(schedule.close_if_done, batch.id)
             return None
         served = self._served.get(batch.id)
+        if served and served.batch.queue != batch.queue:
+            served = None  # Other workers took it over while this one went unheard.
         if served and served.batch.options != batch.options:
             # It was submitted again, perhaps with other prices, ceilings or addresses.
             self._drop(served)
@@ -113,7 +121,7 @@ class Roster:
         return served
 
     async def _load(self, batch: StoredBatch) -> ServedBatch | None:
-        if batch.id in self._left_alone:
+        if (batch.id, batch.queue) in self._left_alone:
             return None
         try:
             definition = await self._session.read(batches.definition, batch.id)
@@ -125,10 +133,15 @@ class Roster:
             why = f"A worker could not load it: {raised(error).text}"
             await self._pause(batch, Pause("worker", why))
             return None
-        self._left_alone.add(batch.id)
+        self._left_alone.add((batch.id, batch.queue))
         mine = next(queue for queue, agent in self._agents.items() if agent.name == batch.agent)
         why = "; ".join(misfits(definition.interface, self._offer.agents[mine]))
-        log.warning("Leaving batch %s alone, because in this worker's code %s.", batch.name, why)
+        fits = can_finish(Definition.of(self._agents[mine]), definition)
+        until = " while its own workers may serve it" if fits else ""
+        level = logging.INFO if fits else logging.WARNING
+        log.log(
+            level, "Leaving batch %s alone%s: in this worker's code %s.", batch.name, until, why
+        )
         return None
 
     async def _pause(self, batch: StoredBatch, why: Pause) -> None:

@@ -64,6 +64,9 @@ class Submission(BaseModel, extra="forbid", strict=True):
     output_tpm: int | None = Field(None, description="A limit on output tokens a minute.")
     concurrency: int | None = Field(None, description="Steps in flight, when there is no fleet.")
     economy: bool = Field(False, description="Use Message Batches: half the price, and slow.")
+    notify: str | None = Field(None, description="A public URL for the batch's webhooks.")
+    notify_rows: bool = Field(False, description="Send one for each row that ends, too.")
+    notify_content: bool = Field(False, description="Send each row's input and result with it.")
 
 
 class Resumption(BaseModel, extra="forbid", strict=True):

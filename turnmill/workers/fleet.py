@@ -10,7 +10,9 @@ from typing import Any
 
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import ServerError
+from turnmill.ledger import schedule
 from turnmill.ledger.database import Database
+from turnmill.ledger.leases import Offer
 from turnmill.orchestrator.broker import Broker
 from turnmill.orchestrator.observer import Observer
 from turnmill.orchestrator.worker import Worker, offer_of, queues_of
@@ -35,6 +37,7 @@ class WorkerOptions:
     concurrency: int
     queues: list[str]
     grace: float
+    until_done: bool = False
 
 
 async def work(
@@ -103,13 +106,26 @@ async def work(
             intake.notice_room()
             log.info("Worker %s is ready for %s.", name, ", ".join(agent.name for agent in agents))
             assert worker.housekeeping
-            await asyncio.wait([worker.housekeeping, stopped], return_when=asyncio.FIRST_COMPLETED)
-            if worker.housekeeping.done():
+            ends: list[asyncio.Task[Any]] = [worker.housekeeping, stopped]
+            if options.until_done:
+                ends.append(asyncio.create_task(_until_done(worker, offer)))
+                stack.callback(ends[-1].cancel)
+            ended, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            for error in filter(None, (task.exception() for task in ended)):
                 broke_down = True
-                log.error("Worker %s cannot go on.", name, exc_info=worker.housekeeping.exception())
+                log.error("Worker %s cannot go on.", name, exc_info=error)
         log.info("Worker %s is finishing its %d steps.", name, len(worker.tasks))
         await worker.stop(options.grace)
     return not broke_down
+
+
+async def _until_done(worker: Worker, offer: Offer) -> None:
+    said = 0
+    while left := await worker.session.read(schedule.unfinished, offer.agents):
+        if left != said:
+            log.info("This worker waits for %d batch%s.", left, "" if left == 1 else "es")
+        said = left
+        await asyncio.sleep(1)
 
 
 async def _open(url: str, pulse: Callable[[], bool], stopping: asyncio.Event) -> Database | None:

@@ -77,11 +77,14 @@ class Addresses:
         if self._hosts is not None and not matches(host, self._hosts):
             raise ToolError(f"{host} is not among the allowed hosts: {', '.join(self._hosts)}.")
 
+    def allows(self, ip: str) -> bool:
+        address = ip_address(ip)
+        return is_public(address) or any(address in each for each in self._networks)
+
     def open_socket(self, info: tuple[Any, ...]) -> socket.socket:
         """Judge the address at the moment of connecting, so no DNS answer can change after it."""
         family, kind, protocol, _, (host, *_) = info
-        address = ip_address(host)
-        if not is_public(address) and not any(address in each for each in self._networks):
+        if not self.allows(host):
             reason = f"{host} is a private address, and is not in the tool's allow_private"
             raise PermissionError(errno.EACCES, reason)
         return socket.socket(family, kind, protocol)

@@ -1,0 +1,237 @@
+"""`--notify`, `--timeout`, and telling that a batch has stalled."""
+
+import os
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+import turnmill
+from tests.monitoring.receiver import SECRET, Receiver
+from tests.recovery import shop
+from tests.servers import free_port, until
+from turnmill.api.notices import notifier, sender
+from turnmill.api.notices.receivers import UntrustedUrl
+from turnmill.errors import InputError
+from turnmill.ledger import notices
+from turnmill.simulator import Fault, Hold
+
+RUN = "run", shop.FILE, "rows.jsonl", "-o", "out.jsonl"
+
+
+@pytest.fixture
+def receiver(stage, monkeypatch):
+    monkeypatch.setattr(notifier, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(sender, "FIRST_DELAY", 0.02)
+    with Receiver() as receiver:
+        yield receiver
+    shop.let_go()
+
+
+@contextmanager
+def a_server_running():
+    running = notifier.Notifier(turnmill.find().deployment.database)
+    yield
+    running.stop()
+
+
+def undelivered(batch):
+    return batch.deployment.database.read(notices.undelivered, batch.id)
+
+
+def test_a_run_tells_of_each_row_and_then_of_its_end_with_no_content(stage, ledger, receiver):
+    stage.simulate(lambda c: Fault.invalid("private") if c.prompt == "private 2" else "private")
+    stage.rows(f"private {n}" for n in range(1, 21))
+    stage.cli(*RUN, "--notify", receiver.url, "--notify-rows", expect=1)
+    assert receiver.types == ["row.ended"] * 20 + ["batch.ended"]
+    rows = {each["row"]: (each["status"], each["error_kind"]) for each in receiver.of("row.ended")}
+    assert rows == dict.fromkeys(range(1, 21), ("succeeded", None)) | {2: ("failed", "provider")}
+    *_, last = receiver.heard.values()
+    assert last["text"].startswith(
+        "Batch shop-rows has finished. 19 of 20 rows succeeded, 1 failed"
+    )
+    assert (last["data"]["exit_status"], "unsigned" in last) == (1, False)
+    assert not any(b"private" in body for _, body in receiver.attempts)
+
+    stage.cli(*RUN, expect=1)
+    assert len(receiver.attempts) == 21
+    stage.simulate(lambda conversation: "done")
+    stage.cli("retry", "shop-rows")
+    stage.cli(*RUN)
+    assert receiver.types[21:] == ["row.ended", "batch.ended"]
+
+
+def test_content_is_sent_on_request_and_a_secret_is_optional(stage, receiver, caplog):
+    stage.simulate(shop.script())
+    del os.environ["TURNMILL_WEBHOOK_SECRET"]
+    turnmill.run(shop.agent, shop.rows("look:ok"), notify=receiver.url, notify_content=True)
+    (row,) = receiver.of("row.ended")
+    assert row["result"]["input"] == {"prompt": "1 look:ok"}
+    assert row["result"]["output"] == "look done"
+    assert all(notice["unsigned"] for notice in receiver.heard.values())
+    assert "will not be signed" in caplog.text
+
+
+def test_a_batch_says_once_each_time_that_it_needs_a_person(stage, receiver):
+    stage.simulate(shop.script())
+    agent = shop.agent_with(shop.make("big", approval=True))
+    rows = shop.rows("big:ok", "big:ok")
+    batch = turnmill.run(agent, rows, notify=receiver.url, budget=0.000001)
+    assert [each["cause"] for each in receiver.of("batch.needs_person")] == ["budget"]
+    batch.resume(budget=5)
+    batch.wait()
+    told = len(receiver.heard)
+    assert receiver.of("batch.needs_person")[-1]["held_calls"] == 2
+    batch.approve(batch.approvals()[0].id)
+    batch.wait()
+    assert len(receiver.heard) == told
+
+    stage.cli("pause", batch.name)
+    stage.cli("cancel", batch.name)
+    until(lambda: receiver.types[told:] == ["batch.ended"])
+    assert receiver.of("batch.ended")[0]["state"] == "cancelled"
+
+
+def test_a_failed_notice_comes_again_as_it_was_and_holds_up_no_other(stage, receiver, monkeypatch):
+    stage.simulate(shop.script())
+    answers = iter([500, 307, 429])
+    receiver.answer = lambda n: next(answers, 200) if n["data"].get("row") == 1 else 200
+    turnmill.run(shop.agent, shop.rows(*[""] * 5), notify=receiver.url, notify_rows=True)
+    assert sorted(Counter(receiver.attempts).values()) == [1, 1, 1, 1, 1, 4]
+    assert len(receiver.heard) == 6
+
+
+@pytest.mark.parametrize("trouble", ["hangs", "refuses"])
+def test_a_dead_receiver_slows_nothing_and_hears_all_later(
+    stage, receiver, monkeypatch, caplog, trouble
+):
+    stage.simulate(shop.script())
+    monkeypatch.setattr(notifier, "PATIENCE", 0.3)
+    revived = threading.Event()
+    receiver.answer = lambda notice: revived.wait() and 500
+    url = receiver.url if trouble == "hangs" else f"http://127.0.0.1:{free_port()}/S3CRET"
+    batch = turnmill.run(shop.agent, shop.rows(*[""] * 30), notify=url, notify_rows=True)
+    assert (batch.status().rows["succeeded"], undelivered(batch)) == (30, 31)
+    assert "Notices not yet delivered to http://127.0.0.1" in caplog.text
+    assert "S3CRET" not in caplog.text
+
+    revived.set()
+    receiver.answer = lambda notice: 200
+    monkeypatch.setattr(notifier, "PATIENCE", 10)
+    turnmill.run(shop.agent, shop.rows(*[""] * 30), notify=receiver.url, notify_rows=True)
+    assert (len(receiver.heard), undelivered(batch)) == (31, 0)
+
+
+def test_a_receiver_that_is_gone_is_sent_no_more(stage, receiver):
+    stage.simulate(shop.script())
+    receiver.answer = lambda notice: 410
+    batch = turnmill.run(shop.agent, shop.rows(*[""] * 30), notify=receiver.url, notify_rows=True)
+    assert undelivered(batch) == 0
+    assert 1 <= len(receiver.attempts) <= 8
+
+
+def test_every_event_arrives_through_a_kill_of_the_fleet(stage, receiver):
+    stage.use_fleet()
+    stage.shorten_lease()
+    stage.simulate(shop.script(thinking := Hold()))
+    killed = threading.Event()
+    receiver.answer = lambda notice: 200 if killed.is_set() else killed.wait() and 500
+    rows = stage.rows(shop.rows("think", *["look:ok"] * 19))
+    stage.cli("submit", shop.FILE, rows, "--notify", receiver.url, "--notify-rows")
+    worker = stage.worker(shop.FILE)
+    thinking.wait_for(1)
+    cut_off = until(lambda: list(receiver.attempts))
+    worker.kill_all()
+    killed.set()
+    stage.worker(shop.FILE, ready=False)
+    until(lambda: len(receiver.heard) == 21)
+    assert sorted(each["row"] for each in receiver.of("row.ended")) == list(range(1, 21))
+    assert len(receiver.of("batch.ended")) == 1
+    assert all(receiver.attempts.count(attempt) > 1 for attempt in cut_off)
+
+
+def test_a_sender_without_the_secret_sends_nothing_unsigned(stage, receiver, monkeypatch, caplog):
+    stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url)
+    monkeypatch.setattr(notifier, "PATIENCE", 0.2)
+    del os.environ["TURNMILL_WEBHOOK_SECRET"]
+    stage.cli("cancel", "shop-rows")
+    until(lambda: "SECRET is not set here" in caplog.text)
+    assert receiver.attempts == []
+    os.environ["TURNMILL_WEBHOOK_SECRET"] = f"whsec_b2xkZXI= {SECRET}"
+    with a_server_running():
+        until(lambda: receiver.types == ["batch.ended"])
+
+
+def test_a_batch_with_no_worker_stalls_and_says_so_once(stage, receiver, monkeypatch):
+    stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url)
+    assert stage.json("status", "--check")["stalled"] is False
+    monkeypatch.setattr("turnmill.api.status.unserved_seconds", lambda: 0)
+    monkeypatch.setattr(notifier, "redelivery_seconds", lambda: 0.05)
+    assert stage.json("status", "--check", expect=3)["stalled"] is True
+    assert "Stalled" in stage.cli("status").out
+    with a_server_running(), a_server_running():
+        until(lambda: receiver.heard)
+        stage.cli("wait", "--timeout", "0.3s", expect=3)
+    assert [each["cause"] for each in receiver.of("batch.stalled")] == ["no_worker"]
+
+
+def test_a_batch_whose_call_hangs_stalls_until_it_moves(stage, monkeypatch):
+    stage.simulate(shop.script())
+    batch = turnmill.submit(shop.agent, shop.rows("look:wait"))
+    until(shop.started)
+    assert not batch.status().stalled
+    monkeypatch.setattr("turnmill.api.status.stall_seconds", lambda: 0.1)
+    until(lambda: batch.status().stalled)
+    shop.let_go()
+    assert (batch.wait().stalled, stage.cli("status", "--check").err.count("Next")) == (False, 1)
+
+
+def test_a_run_that_times_out_keeps_its_calls_and_writes_what_it_has(stage):
+    provider = stage.simulate(lambda conversation: "done", latency=0.1)
+    stage.rows(map(str, range(200)))
+    said = stage.cli(*RUN, "--concurrency", 1, "--timeout", "1s", expect=3).err
+    assert "Gave up waiting after 1 s" in said
+    assert "pending" in {row["status"] for row in stage.read()}
+    stage.cli(*RUN, "--timeout", "3600")
+    assert provider.stats.calls == 200
+    assert "length of time" in stage.cli(*RUN, "--timeout", "soon", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"notify": "hooks.example/S3CRET"}, "must look like"),
+        ({"notify": "http://127.0.0.1/S3CRET\r\nx: y"}, "must look like"),
+        ({"notify": "http://me:S3CRET@127.0.0.1/"}, "holds a login"),
+        ({"notify_rows": True}, "need a URL"),
+        ({"notify": UntrustedUrl("http://127.0.0.1/S3CRET")}, "private address"),
+        ({"notify": UntrustedUrl("http://localhost/S3CRET")}, "private address"),
+    ],
+)
+def test_a_url_that_cannot_be_used_is_refused_and_not_shown(stage, options, words):
+    stage.simulate(shop.script())
+    with pytest.raises(InputError, match=words) as refused:
+        turnmill.submit(shop.agent, ["a"], **options)
+    assert "S3CRET" not in str(refused.value)
+    assert turnmill.list_batches() == []
+
+
+def test_an_untrusted_url_is_judged_again_at_each_connection(stage, receiver, monkeypatch, caplog):
+    stage.simulate(shop.script())
+    monkeypatch.setattr(notifier, "PATIENCE", 0.2)
+    os.environ["TURNMILL_NOTIFY_ALLOW_PRIVATE"] = "127.0.0.0/8"
+    batch = turnmill.submit(shop.agent, shop.rows("look:wait"), notify=UntrustedUrl(receiver.url))
+    del os.environ["TURNMILL_NOTIFY_ALLOW_PRIVATE"]
+    shop.let_go()
+    batch.wait()
+    assert (receiver.attempts, "private address" in caplog.text) == ([], True)
+    os.environ["TURNMILL_NOTIFY_ALLOW_PRIVATE"] = "127.0.0.1"
+    with a_server_running():
+        until(lambda: receiver.types == ["batch.ended"])
+
+
+def test_a_secret_that_is_not_base64_is_refused(stage, receiver):
+    os.environ["TURNMILL_WEBHOOK_SECRET"] = "not base64!"
+    said = stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url, expect=2).err
+    assert "must be base64" in said

@@ -1,0 +1,84 @@
+"""Where notices may go, and the secret that signs them."""
+
+import base64
+import os
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from turnmill.errors import InputError
+from turnmill.ledger.notices import Receiver
+
+if TYPE_CHECKING:
+    from turnmill.tools.toolbox.addresses import Addresses
+
+UNSIGNED = "Notices will not be signed, because TURNMILL_WEBHOOK_SECRET is not set."
+
+
+class UntrustedUrl(str):
+    """One that came through the HTTP API, and so must not lead into the private network."""
+
+
+def receiver_for(url: str | None, rows: bool = False, content: bool = False) -> Receiver | None:
+    """Check the options of a submit. No error quotes the URL, whose path may be its secret."""
+    if url is None:
+        if rows or content:
+            raise InputError("Notices about rows need a URL to go to. Give notify one as well.")
+        return None
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except (ValueError, TypeError, AttributeError):
+        usable = False
+    if not usable or not url.isprintable() or " " in url or len(url) > 2000:
+        raise InputError("The URL to notify must look like https://example.com/hook.")
+    if "@" in parts.netloc:
+        raise InputError(
+            "The URL to notify holds a login, which the ledger would keep. Remove it, and have "
+            "the receiver check the signature that TURNMILL_WEBHOOK_SECRET makes."
+        )
+    guarded = isinstance(url, UntrustedUrl)
+    if guarded:
+        _refuse_private(parts.hostname or "")
+    return Receiver(str(url), rows or content, content, bool(signing_keys()), guarded)
+
+
+def label(receiver: Receiver) -> str:
+    parts = urlsplit(receiver.url)
+    return f"{parts.scheme}://{parts.netloc}/…"
+
+
+def signing_keys() -> list[bytes]:
+    """Several secrets, with spaces between them, let a receiver move from one to the next."""
+    secrets = os.environ.get("TURNMILL_WEBHOOK_SECRET", "").split()
+    try:
+        bare = [secret.removeprefix("whsec_").rstrip("=") for secret in secrets]
+        keys = [base64.b64decode(each + "=" * (-len(each) % 4), validate=True) for each in bare]
+        if all(keys):
+            return keys
+    except ValueError:
+        pass
+    raise InputError(
+        "TURNMILL_WEBHOOK_SECRET must be base64, after an optional whsec_. "
+        'To make one: echo "whsec_$(openssl rand -base64 32)"'
+    )
+
+
+def guarded_addresses() -> "Addresses":
+    from turnmill.tools.toolbox.addresses import Addresses
+
+    networks = os.environ.get("TURNMILL_NOTIFY_ALLOW_PRIVATE", "")
+    return Addresses(None, networks.replace(",", " ").split())
+
+
+def _refuse_private(host: str) -> None:
+    """This is for a prompt answer. Each connection is judged again, since DNS can change."""
+    addresses = guarded_addresses()
+    with suppress(socket.gaierror, UnicodeError):
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        if not any(addresses.allows(str(info[4][0])) for info in found):
+            raise InputError(
+                f"The URL to notify leads to a private address, {host}. The server's operator can "
+                "allow its network with TURNMILL_NOTIFY_ALLOW_PRIVATE."
+            )

@@ -1,0 +1,73 @@
+"""Emptying one batch's outbox, with back-off for each notice and for the receiver as a whole."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+from turnmill.api import results
+from turnmill.api.notices import events
+from turnmill.api.notices.receivers import label
+from turnmill.api.notices.webhooks import Round, post_all
+from turnmill.ledger import batches, notices
+from turnmill.ledger.database import Database
+from turnmill.ledger.notices import Notice, Subscription
+from turnmill.ledger.timing import lease_seconds, redelivery_seconds
+
+log = logging.getLogger(__name__)
+
+FIRST_DELAY = 1.0
+_LONGEST_DELAY = 3600.0
+_LONGEST_REST = 300.0
+_KEPT_FOR = 3 * 86400
+_PAGE = 500
+_PAGE_WITH_CONTENT = 50
+
+
+async def send_due(
+    database: Database, to: Subscription, early: bool, delivered: Callable[[], None]
+) -> None:
+    """Go on until nothing is due. With `early`, the first round waits for nobody and nothing."""
+    batch, most = to.batch_id, _PAGE_WITH_CONTENT if to.receiver.content else _PAGE
+    # Looking first keeps an idle sender from writing.
+    while database.read(notices.due, batch, 1, early=early):
+        # If this process dies, another takes over when the claim runs out.
+        taken = database.write(notices.take, batch, most, lease_seconds(), early)
+        if not taken:
+            return
+        round, early = Round(delivered), False
+        try:
+            await post_all(to.receiver, _bodies(database, to, taken), redelivery_seconds(), round)
+        finally:
+            _settle(database, to, round)
+
+
+def _bodies(
+    database: Database, to: Subscription, taken: Sequence[Notice]
+) -> list[tuple[Notice, bytes]]:
+    batch = database.read(batches.get, to.batch_id)
+    rows = sorted({notice.row for notice in taken if notice.row and to.receiver.content})
+    found = {result.row: result for result in results.read(database, batch.id, rows)}
+    return [(notice, events.body(notice, batch, found.get(notice.row or 0))) for notice in taken]
+
+
+def _settle(database: Database, to: Subscription, round: Round) -> None:
+    rest = min(round.asked_to_wait, _LONGEST_DELAY)
+    if round.failed and not round.delivered:
+        rest = max(rest, _delay(to.failures, _LONGEST_REST))
+    if round.failed and not to.failures:
+        log.warning("A notice to %s failed (%s).", label(to.receiver), round.cause)
+    to.failures = to.failures + 1 if rest else 0
+    failed = [(notice, _delay(notice.tries, _LONGEST_DELAY)) for notice in round.failed]
+    with database.writing() as tx:
+        notices.settle(tx, to.batch_id, round.delivered, failed, rest)
+        # 410 is how a receiver says that it wants no more.
+        oldest = math.inf if round.gone else tx.now - _KEPT_FOR
+        dropped = notices.drop_before(tx, to.batch_id, oldest) if round.failed else 0
+        if round.gone:
+            notices.unsubscribe(tx, to.batch_id)
+    if dropped:
+        log.warning("Gave up on %d notices to %s (%s).", dropped, label(to.receiver), round.cause)
+
+
+def _delay(failures: int, longest: float) -> float:
+    return min(longest, FIRST_DELAY * 2.0 ** min(failures, 30))

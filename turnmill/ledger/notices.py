@@ -1,0 +1,193 @@
+"""The outbox of notices. Each is written with its event, and removed once it is delivered."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from sqlalchemy import bindparam, delete, exists, func, select, update
+
+from turnmill import codec
+from turnmill.codec import Json
+from turnmill.ledger import ids
+from turnmill.ledger.notice_tables import notices, subscriptions
+from turnmill.ledger.transaction import Now, Transaction, among, columns
+from turnmill.ledger.work import StoredRun
+
+NoticeType = Literal["batch.ended", "batch.needs_person", "batch.stalled", "row.ended"]
+
+
+class Receiver(Struct, frozen=True):
+    """A `signed` one never gets an unsigned notice. A `guarded` one must have a public address."""
+
+    url: str
+    rows: bool = False
+    content: bool = False
+    signed: bool = False
+    guarded: bool = False
+
+
+class Told(Struct, frozen=True):
+    """The last condition that was reported, the newest hold, and when that was reported."""
+
+    condition: str = ""
+    held_since: float = 0
+    held_told_at: float = 0
+
+
+class Subscription(Struct):
+    batch_id: int
+    receiver: Receiver
+    watched: bool
+    told: Told
+    edition: int
+    failures: int
+
+
+class Notice(Struct):
+    id: str
+    batch_id: int
+    type: NoticeType
+    row: int | None
+    data: bytes
+    at: float
+    tries: int = 0
+    due_at: float = 0
+
+
+class _New(Struct):
+    batch_id: int
+    receiver: bytes
+    each_row: bool
+    told: bytes
+    watched: bool = True
+    due_at: float = 0
+
+
+class _Postponed(Struct):
+    id: str
+    tries: int
+    due_at: float
+
+
+_SUBSCRIPTIONS = select(*columns(subscriptions, Subscription, receiver=Receiver, told=Told))
+_PENDING = exists().where(notices.c.batch_id == subscriptions.c.batch_id)
+_FOR_ROWS = select(subscriptions.c.batch_id).where(subscriptions.c.each_row)
+# It rides on a statement that every group commit makes anyway.
+ANY_FOR_ROWS = _FOR_ROWS.where(subscriptions.c.watched).exists()
+_AMONG_FOR_ROWS = _FOR_ROWS.where(among(subscriptions.c.batch_id, "batches"))
+_WATCH = (
+    update(subscriptions)
+    .where(subscriptions.c.batch_id == bindparam("batch"))
+    .values(watched=True, edition=subscriptions.c.edition + 1)
+)
+
+
+def subscribe(tx: Transaction, batch: int, receiver: Receiver) -> None:
+    """Send a batch's notices here from now on, with any that are still undelivered."""
+    new = _New(batch, codec.dumps(receiver), receiver.rows, codec.dumps(Told()))
+    tx.write("ensure", subscriptions, [new])
+    again = _WATCH.values(receiver=new.receiver, each_row=new.each_row, failures=0, due_at=0)
+    tx.execute(again, batch=batch)
+    tx.execute(update(notices).where(notices.c.batch_id == batch).values(due_at=0))
+
+
+def is_subscribed(tx: Transaction, batch: int) -> bool:
+    return bool(tx.all(select(subscriptions.c.batch_id).where(subscriptions.c.batch_id == batch)))
+
+
+def unsubscribe(tx: Transaction, batch: int) -> None:
+    tx.execute(delete(subscriptions).where(subscriptions.c.batch_id == batch))
+
+
+def watch(tx: Transaction, batch: int) -> None:
+    tx.execute(_WATCH, batch=batch)
+
+
+def outstanding(tx: Transaction, batch: int | None, unsent: bool = False) -> list[Subscription]:
+    """Those, of one batch or of all, with notices `unsent` or else with anything still to do."""
+    query = _SUBSCRIPTIONS.where(_PENDING if unsent else subscriptions.c.watched | _PENDING)
+    return tx.load(
+        Subscription, query if batch is None else query.where(subscriptions.c.batch_id == batch)
+    )
+
+
+def undelivered(tx: Transaction, batch: int) -> int:
+    return int(tx.scalar(select(func.count()).where(notices.c.batch_id == batch)))
+
+
+def note_rows(
+    tx: Transaction, ended: Sequence[StoredRun], followed: Mapping[int, StoredRun]
+) -> None:
+    """Where batches ask for it, tell of the rows whose runs have ended, and their followers."""
+    if not ended or not tx.may_owe_notices:
+        return
+    by_key = {ids.row_key_of(run.id): run for run in ended} | dict(followed)
+    asking = set(tx.scalars(_AMONG_FOR_ROWS, batches={*map(ids.batch_of_key, by_key)}))
+    new = [
+        _notice(tx, batch, "row.ended", outcome, ids.row_number(key))
+        for key, run in by_key.items()
+        if (batch := ids.batch_of_key(key)) in asking
+        for outcome in [{"status": run.state, "error_kind": run.error_kind}]
+    ]
+    tx.write("insert", notices, new)
+
+
+def tell(
+    tx: Transaction,
+    seen: Subscription,
+    told: Told,
+    watched: bool,
+    event: tuple[NoticeType, Json] | None,
+) -> None:
+    """Record what a look at the batch found, unless another look or a change came first."""
+    c = subscriptions.c
+    unchanged = update(subscriptions).where(c.batch_id == seen.batch_id, c.edition == seen.edition)
+    change = unchanged.values(told=codec.dumps(told), watched=watched, edition=c.edition + 1)
+    if tx.execute(change).rowcount and event:
+        tx.write("insert", notices, [_notice(tx, seen.batch_id, *event)])
+
+
+def due(tx: Transaction, batch: int, most: int, *, early: bool = False) -> list[Notice]:
+    """The oldest notices whose time has come, or any if it is to be `early`."""
+    query = select(*columns(notices, Notice)).where(notices.c.batch_id == batch)
+    if not early:
+        rested = subscriptions.c.batch_id == batch, subscriptions.c.due_at <= Now()
+        query = query.where(notices.c.due_at <= Now(), exists().where(*rested))
+    return tx.load(Notice, query.order_by(notices.c.at).limit(most))
+
+
+def take(tx: Transaction, batch: int, most: int, seconds: float, early: bool) -> list[Notice]:
+    """Like `due`, and keep other senders off this batch for some seconds."""
+    mine = subscriptions.c.batch_id == batch
+    tx.execute(select(subscriptions.c.batch_id).where(mine).with_for_update())
+    if found := due(tx, batch, most, early=early):
+        tx.execute(update(subscriptions).where(mine).values(due_at=tx.now + seconds))
+    return found
+
+
+def settle(
+    tx: Transaction,
+    batch: int,
+    done: Collection[str],
+    failed: Sequence[tuple[Notice, float]],
+    rest: float,
+) -> None:
+    """End a round of sending. Each failed notice has its delay, and a receiver may get a `rest`."""
+    c = subscriptions.c
+    rested = update(subscriptions).where(c.batch_id == batch)
+    tx.execute(rested.values(due_at=tx.now + rest, failures=c.failures + 1 if rest else 0))
+    tx.execute(delete(notices).where(among(notices.c.id, "ids")), ids=done)
+    later = [_Postponed(notice.id, notice.tries + 1, tx.now + delay) for notice, delay in failed]
+    tx.write("update", notices, later)
+
+
+def drop_before(tx: Transaction, batch: int, at: float) -> int:
+    old = delete(notices).where(notices.c.batch_id == batch, notices.c.at < at)
+    return tx.execute(old).rowcount
+
+
+def _notice(
+    tx: Transaction, batch: int, type: NoticeType, data: Json, row: int | None = None
+) -> Notice:
+    return Notice(f"msg_{secrets.token_hex(12)}", batch, type, row, codec.dumps(data), tx.now)

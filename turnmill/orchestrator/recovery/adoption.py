@@ -1,0 +1,54 @@
+"""Taking over the batches that a deploy has left without a worker of their own version."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from turnmill.agents.compatibility import can_finish
+from turnmill.agents.definition import Definition
+from turnmill.agents.member import AnyAgent
+from turnmill.errors import TurnmillError
+from turnmill.ledger import batches, schedule
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.leases import Offer, WorkerInfo
+from turnmill.ledger.session import Session
+from turnmill.ledger.timing import unserved_seconds
+from turnmill.ledger.transaction import Transaction
+
+log = logging.getLogger(__name__)
+
+
+class Adoption:
+    def __init__(self, session: Session, agents: Sequence[AnyAgent[Any]], offer: Offer) -> None:
+        self._session, self._agents, self._offer = session, agents, offer
+        self._started_at = time.monotonic()
+        self._unfit: set[tuple[int, str]] = set()
+
+    async def adopt(self, strangers: Iterable[StoredBatch], peers: Sequence[WorkerInfo]) -> None:
+        """Move to this worker's queue each batch that nobody serves and its code can finish."""
+        for batch in strangers:
+            served = any(p.alive and p.offer.serves(batch.id, batch.queue) for p in peers)
+            if served or (batch.id, batch.queue) in self._unfit:
+                continue
+            # A batch that is newer than this worker may be meant for some that are yet to start.
+            age = await self._session.read(lambda tx: tx.now) - batch.created_at
+            if age < min(time.monotonic() - self._started_at, unserved_seconds()):
+                continue
+            try:
+                if await self._session.write(self._move, batch):
+                    log.info("Took over batch %s, which an earlier version began.", batch.name)
+                    continue
+            except (TurnmillError, ValueError) as error:  # It is deleted, or cannot be read.
+                log.debug("%s", error)
+            self._unfit.add((batch.id, batch.queue))
+
+    def _move(self, tx: Transaction, batch: StoredBatch) -> bool:
+        frozen = batches.definition(tx, batch.id)
+        for code in (Definition.of(agent) for agent in self._agents if agent.name == batch.agent):
+            if self._offer.serves(batch.id, code.queue) and can_finish(code, frozen):
+                if batches.get(tx, batch.id, lock=True).queue == batch.queue:
+                    batches.amend(tx, batch.id, queue=code.queue)
+                    schedule.ring_soon(tx, batch.id)
+                return True
+        return False
