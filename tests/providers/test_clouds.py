@@ -9,15 +9,18 @@ import threading
 import time
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from anthropic._cloud_clients.aws import _auth as aws_sessions
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from pydantic import BaseModel
 
 import turnmill
-from tests.providers.chat import SEARCH, only
+from tests.providers.chat import SEARCH, only, pdf
 from turnmill.errors import DefinitionError, InputError
 from turnmill.providers import Model, Observation, Said, require_key
+from turnmill.providers.counting import TokenCounter
 from turnmill.providers.tokens import NoCredentials, Tokens
 from turnmill.simulator import Fault, Limits, call
 from turnmill.tools import ServerTool
@@ -313,3 +316,24 @@ def test_what_a_cloud_lacks_is_refused_at_submit(stage, sim, model, tools, optio
 def test_a_region_cannot_name_another_host():
     with pytest.raises(DefinitionError, match="region"):
         Model(CLOUDS["vertex"], region="example.com/")
+
+
+@pytest.mark.parametrize(
+    ("cloud", "path"),
+    [
+        ("bedrock", "/model/us.anthropic.claude-sonnet-5-6/count-tokens"),
+        ("vertex", "/projects/simulated/locations/global/publishers/anthropic/models/count-tokens"),
+        ("foundry", "/v1/messages/count_tokens"),
+        ("azure", "/openai/v1/responses/input_tokens"),
+    ],
+)
+async def test_tokens_are_counted_at_each_clouds_own_path(connect, cloud, path):
+    async def count(request):
+        known = request.path.startswith(path)
+        field = "inputTokens" if cloud == "bedrock" else "input_tokens"
+        return web.json_response({field: 4321}, status=200 if known else 404)
+
+    async with RawTestServer(count, host="127.0.0.1") as server:
+        chat = connect({"name": CLOUDS[cloud], "base_url": f"http://127.0.0.1:{server.port}"})
+        request = chat.wire.encode(chat.setup, [Said("user", "Read.", [pdf(1)])], max_tokens=20)
+        assert (await TokenCounter(chat.client).counted(request)).input_estimate == 4321
