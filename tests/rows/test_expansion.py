@@ -67,6 +67,10 @@ def test_a_small_file_that_expands_is_refused(tmp_path, name, make):
         next(iter(read_rows(path, ["body"])))
 
 
-def test_long_values_that_fit_one_by_one_are_read(tmp_path):
-    one_text(tmp_path / "a.parquet", 400_000, rows=1030)
-    assert [len(row.data["body"]) for row in read_rows(tmp_path / "a.parquet")] == [400_000] * 1030
+def test_long_values_are_read_one_by_one_until_their_sum_is_too_much(tmp_path):
+    one_text(tmp_path / "a.parquet", 1_000_000)
+    lengths = []
+    with pytest.raises(InputError, match=r"expands to more than 40\d MB of rows"):
+        for row in read_rows(tmp_path / "a.parquet"):
+            lengths.append(len(row.data["body"]))
+    assert lengths[:400] == [1_000_000] * 400

@@ -21,6 +21,8 @@ from turnmill.rows.source import Source
 
 BASE_BYTES = 400_000_000
 BYTES_PER_FILE_BYTE = 50
+# Rows that pass one at a time take no memory, but would fill the disk.
+ROW_BYTES_PER_FILE_BYTE = 1000
 
 Reader = Callable[[Source, BinaryIO], Iterator[Row]]
 
@@ -86,8 +88,17 @@ def serve() -> None:
     with os.fdopen(os.dup(1), "wb", 1 << 16) as pipe, os.fdopen(descriptor, "rb") as file:
         os.dup2(2, 1)
         file.seek(0)
+        size, sent = os.fstat(descriptor).st_size, 0
+        most = BASE_BYTES + ROW_BYTES_PER_FILE_BYTE * size
         for message in _messages(reader, source, file):
-            pipe.write(pickle.dumps(message))
+            sent += pipe.write(pickle.dumps(message))
+            if sent > most:
+                text = (
+                    f"{source.label} is {size:,} bytes, but expands to more than "
+                    f"{most // 10**6:,} MB of rows. If that is right, save it as JSON Lines or CSV."
+                )
+                pipe.write(pickle.dumps(InputError(text)))
+                return
 
 
 def _messages(reader: Reader, source: Source, file: BinaryIO) -> Iterator[Any]:
