@@ -14,6 +14,7 @@ from turnmill.api.approvals import HeldCall, HoldStatus
 from turnmill.api.background import Background
 from turnmill.api.budgets import check_budget
 from turnmill.api.deployment import Deployment
+from turnmill.api.endings import Endings
 from turnmill.api.notices.courier import Courier
 from turnmill.api.products import Products
 from turnmill.api.selection import Where
@@ -27,7 +28,6 @@ from turnmill.ledger import (
     deletion,
     divergences,
     handover,
-    reports,
     retries,
 )
 from turnmill.ledger.batches import Pause
@@ -130,15 +130,10 @@ class Batch(Products[OutputT]):
 
     def completions(self) -> Iterator[Iterator[Result[OutputT]]]:
         """A few times a second, the records of the rows that have ended since, if any."""
-        unseen: set[int] = set()
-        admitted = 0
+        endings = Endings(self.id)
         for status in self.watch():
             with self._database.reading() as tx:
-                batch, still_open = batches.get(tx, self.id), reports.open_rows(tx, self.id)
-            latest = batch.total if status.state in ("finished", "cancelled") else batch.admitted
-            unseen.update(range(admitted + 1, latest + 1))
-            admitted, ended = latest, sorted(unseen - still_open.keys())
-            unseen.difference_update(ended)
+                ended = endings.since(tx, over=status.state in ("finished", "cancelled"))
             yield self._read(ended)
 
     def pause(self) -> None:
