@@ -1,7 +1,6 @@
 """CPU per run beside the peers, and what one worker can hold."""
 
 import os
-import resource
 import statistics
 import time
 from functools import partial
@@ -12,19 +11,20 @@ from benchmarks.agent import agent
 from benchmarks.rig import AGENT, BUDGET, Rig, cpu, megabytes
 from tests.servers import free_port, until
 
-PACE = 10_000
+PACED = {"latency": 2, "concurrency": 330}
+THIN = {"latency": 2, "concurrency": 40}
 STORED = "SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class WHERE relname IN"
 
 
 def peer(name, runs, workload="standard", latency=0, concurrency=500):
     with Rig(workload, latency) as rig:
-        settings = {"RUNS": str(runs), "CONCURRENCY": str(concurrency)}
+        settings = {"RUNS": str(runs), "CONCURRENCY": str(concurrency), "SCRATCH": str(rig.folder)}
         return rig.measure(runs, rig.python(f"benchmarks.peers.on_{name}", **settings))
 
 
-def fleet(runs, workload="standard", flower=False):
-    with Rig(workload) as rig:
-        worker = rig.worker()
+def fleet(runs, workload="standard", flower=False, latency=0, concurrency=500, processes=1):
+    with Rig(workload, latency) as rig:
+        worker = rig.worker("--concurrency", concurrency // processes, processes=processes)
         if flower:
             rig.turnmill("flower", "--port", free_port())
             until(lambda: rig.redis.client.pubsub_numpat() > 1)
@@ -44,22 +44,6 @@ def embedded(runs):
         figures = rig.measure(runs, process)
         assert process.wait() == 0, process.output
         return figures
-
-
-def paced(runs):
-    """Everything from submit to export counts, with the start of the command that does both."""
-    with Rig(latency=2) as rig:
-        worker, rows, out = rig.worker(), rig.rows(runs), rig.folder / "out.jsonl"
-
-        def used():
-            return cpu(worker, *rig.servers) + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-        before, began = used(), time.monotonic()
-        rig.finish("run", AGENT, rows, "-o", out, "--rpm", PACE, *BUDGET)
-        return {
-            "cpu_ms": round(1000 * (used() - before) / runs, 2),
-            "runs_per_second": round(runs / (time.monotonic() - began), 1),
-        }
 
 
 def in_flight(calls=5000):
@@ -94,26 +78,34 @@ def idle(runs=40):
         }
 
 
+def leanest(measure):
+    """The durable peers that need the least CPU."""
+    return {name: partial(measure, name.lower()) for name in ("pgtask", "Absurd", "Restate")}
+
+
 # Each comparison's contenders, given a number of runs. Peers come first.
 COMPARISONS = {
     "standard": {
         "Celery canvas": lambda runs: peer("celery_canvas", runs // 2),
         "DBOS": partial(peer, "dbos"),
         "LangGraph": partial(peer, "langgraph"),
+        **leanest(peer),
         "turnmill, fleet": fleet,
         "turnmill, embedded": embedded,
         "turnmill, fleet with Flower": partial(fleet, flower=True),
     },
     "paced": {
-        "DBOS": partial(peer, "dbos", latency=2, concurrency=PACE // 30),
-        "LangGraph": partial(peer, "langgraph", latency=2, concurrency=PACE // 30),
-        # Longer, because it includes a command's fixed cost, which the peers' window leaves out.
-        "turnmill, fleet": lambda runs: paced(3 * runs),
+        **leanest(partial(peer, **PACED)),
+        "turnmill, fleet": partial(fleet, **PACED),
+    },
+    "thin": {
+        **leanest(lambda name, runs: peer(name, runs // 10, **THIN)),
+        "turnmill, fleet": lambda runs: fleet(runs // 10, **THIN),
     },
     "long": {
-        "DBOS": lambda runs: peer("dbos", runs // 10, "long"),
-        "LangGraph": lambda runs: peer("langgraph", runs // 10, "long"),
+        **leanest(lambda name, runs: peer(name, runs // 10, "long")),
         "turnmill, fleet": lambda runs: fleet(runs // 10, "long"),
+        "turnmill, four processes": lambda runs: fleet(runs // 10, "long", processes=4),
     },
 }
 SOLOS = {"in-flight": in_flight, "idle": idle}

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from functools import cache
+from functools import cache, partial
 
 import anthropic
 import httpx2
@@ -59,6 +59,19 @@ def tool_calls(message):
 def call_tool(call):
     output = getattr(workload, call["name"])(**call["input"])
     return {"type": "tool_result", "tool_use_id": call["id"], "content": output}
+
+
+async def tool_step(call):
+    return call_tool(call)
+
+
+async def checkpointed_run(row, step):
+    """The agent loop, for a peer whose `step(action)` makes one call durable."""
+    messages = opening(row)
+    while calls := tool_calls(reply := await step(partial(infer, messages))):
+        results = await asyncio.gather(*(step(partial(tool_step, call)) for call in calls))
+        messages += [reply, {"role": "user", "content": list(results)}]
+    return reply["content"][0]["text"]
 
 
 async def run_all(run_one):
