@@ -3,7 +3,8 @@
     python -m benchmarks.console [ROWS]
 
 Twenty rows are run against the simulator, and two of them fail. SQL then repeats them, with their
-transcripts, up to the full size. A real `turnmill serve` is timed over HTTP, on each database.
+transcripts, up to the full size, and makes a second batch that keeps every one of them. A third
+has 1,000 held calls. A real `turnmill serve` is timed over HTTP, on each database.
 """
 
 import os
@@ -12,8 +13,9 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from statistics import median
 
@@ -23,7 +25,7 @@ from sqlalchemy import Table, text
 
 import turnmill
 from tests.servers import Postgres
-from turnmill.ledger import ids, tables
+from turnmill.ledger import actions, ids, tables
 from turnmill.ledger.database import Database
 from turnmill.simulator import Conversation, Simulator, Turn, call
 from turnmill.tools import files
@@ -31,20 +33,43 @@ from turnmill.tools import files
 SEED = 20
 REPEATS = 9
 TARGET_MS = 300
+SEARCH_TARGET_MS = 3000
+HELD = 1000
+BODY = "My parcel has said 'in transit' for nine days, and the café needs it by Friday. " * 3
 
 
 def script(conversation: Conversation) -> Turn:
+    if conversation.prompt.startswith("Pay"):
+        return Turn("I will pay.", [call("pay", amount=5)])
     if conversation.turn == 0:
         return Turn("I will take a note.", [call("write_file", path="note.txt", content="Noted.")])
     stop = {"Row 7": "refusal", "Row 15": "max_tokens"}.get(conversation.prompt)
     return Turn("An answer of about the usual length. " * 5, stop_reason=stop)
 
 
+@turnmill.tool(approval=True)
+def pay(amount: int) -> str:
+    """Pay."""
+    return "Paid."
+
+
 def fill(total: int) -> None:
     with Simulator(script) as simulator:
         os.environ.update(simulator.env)
         agent = turnmill.Agent(name="notes", tools=[files()])
-        batch = turnmill.run(agent, [f"Row {n}" for n in range(1, SEED + 1)], name="big")
+        rows = [{"prompt": f"Row {n}", "body": BODY} for n in range(1, SEED + 1)]
+        batch = turnmill.run(agent, rows, name="big")
+        enlarge(batch, total)
+        keep_all(batch.deployment.database, batch.id)
+        turnmill.run(turnmill.Agent("payer", tools=[pay]), [f"Pay {n}" for n in range(HELD)])
+    with batch.deployment.database.writing() as tx:
+        if tx.on_postgres:
+            # Autovacuum would have gathered statistics many times while a real batch ran.
+            tx.execute(text("ANALYZE"))
+    batch.deployment.database.close()
+
+
+def enlarge(batch: turnmill.Batch, total: int) -> None:
     database, copies = batch.deployment.database, total // SEED
 
     def moved(column: str) -> str:
@@ -60,10 +85,23 @@ def fill(total: int) -> None:
         tx.execute(tables.batches.update().values(total=total, admitted=total))
         last = tables.runs.select().where(tables.runs.c.id == ids.root_run(batch.id, total))
         assert tx.all(last), "The number of rows must be a multiple of 20."
-        if tx.on_postgres:
-            # Autovacuum would have gathered statistics many times while a real batch ran.
-            tx.execute(text("ANALYZE"))
-    database.close()
+        one = tables.rows.update().where(tables.rows.c.key == ids.row_key(batch.id, total))
+        tx.execute(one.values(input='{"prompt":"Row 0","body":"From Zoë Quist"}'.encode()))
+
+
+def keep_all(database: Database, id: int) -> None:
+    """The next night's batch, in which nothing has changed."""
+    with database.writing() as tx:
+        stored = tx.all(tables.batches.select())[0]._asdict()
+        del stored["id"]
+        copy = tables.batches.insert().values(stored | {"name": "kept"})
+        new = tx.scalar(copy.returning(tables.batches.c.id))
+        values = f'"key" + {ids.row_key(new - id, 0)}, input, opening, "key", {new}'
+        names = '"key", input, opening, home, kept_in'
+        tx.execute(text(f"INSERT INTO turnmill_rows ({names}) SELECT {values} FROM turnmill_rows"))
+        for share in tx.all(tables.tallies.select()):
+            kept = {"batch_id": new, "kept": share.succeeded + share.failed}
+            tx.execute(tables.tallies.insert().values(share._asdict() | kept))
 
 
 def repeat(database: Database, table: Table, total: int, **changed: str) -> None:
@@ -113,19 +151,46 @@ def measure(label: str, url: str, total: int) -> bool:
         *(f"{rows}/{total}", f"{rows}/1/file?path=note.txt", "/batches/big/rate"),
         *("/approvals", "/evaluations", "/reference", "/api/batches/big", "/metrics"),
     ]
+    paths += ["/batches/kept", "/batches/kept/rows?status=succeeded", "/keys?value=1"]
+    paths += [f"{rows}?q=parcel", f"{rows}?before={late}"]
+    searches = [
+        f"/batches/{name}/rows?{query}"
+        for name in ("big", "kept")
+        for query in ("q=QUIST", "q=ZOË", "q=привет", "q=quist&status=succeeded", "tool_errors=1")
+    ]
+    searches += [f"{rows}?value=absent", f"{rows}?q=prompt"]
     print(f"\n{f'{label}, {total:,} rows':<50}{'first':>8}{'median':>8}{'worst':>8}{'CPU':>8}  ms")
-    medians = []
     with signed_in() as client:
-        for path in paths:
-            times, before = [], cpu_ms()
-            for _ in range(REPEATS):
-                start = time.perf_counter()
-                client.get(path).raise_for_status()
-                times.append(1000 * (time.perf_counter() - start))
-            medians.append(median(times))
-            figures = times[0], medians[-1], max(times), (cpu_ms() - before) / REPEATS
-            print(f"{path:<50}", *(f"{figure:8.0f}" for figure in figures), sep="", flush=True)
-    return max(medians) < TARGET_MS
+        met = max(median_ms(client, path, REPEATS) for path in paths) < TARGET_MS
+        met &= max(median_ms(client, path, 3) for path in searches) < SEARCH_TARGET_MS
+        alone = commit_ms(url, lambda: time.sleep(2))
+        beside = commit_ms(url, lambda: [client.get(path) for path in searches[:3]])
+    print(f"A commit's median: {alone:.1f} ms alone, and {beside:.1f} ms during searches.")
+    return met
+
+
+def median_ms(client: httpx2.Client, path: str, repeats: int) -> float:
+    times, before = [], cpu_ms()
+    for _ in range(repeats):
+        start = time.perf_counter()
+        client.get(path).raise_for_status()
+        times.append(1000 * (time.perf_counter() - start))
+    figures = times[0], median(times), max(times), (cpu_ms() - before) / repeats
+    print(f"{path:<50}", *(f"{figure:8.0f}" for figure in figures), sep="", flush=True)
+    return median(times)
+
+
+def commit_ms(url: str, meanwhile: Callable[[], object]) -> float:
+    """How long a small write takes, made every 25 ms as a busy worker's are."""
+    database, other, times = Database(url), threading.Thread(target=meanwhile), []
+    other.start()
+    while other.is_alive():
+        start = time.perf_counter()
+        database.write(actions.note, 0, "paused", "benchmark")
+        times.append(1000 * (time.perf_counter() - start))
+        other.join(0.025)
+    database.close()
+    return median(times)
 
 
 def main() -> None:
@@ -135,7 +200,7 @@ def main() -> None:
         met = measure("SQLite", f"sqlite:///{folder}/ledger.db", total)
     with Postgres() as postgres:
         met &= measure("PostgreSQL", postgres.new_database(), total)
-    sys.exit(0 if met else f"A page's median is over the target of {TARGET_MS} ms.")
+    sys.exit(0 if met else "A median is over its target.")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,12 @@ def page(browse, console):
     return browse(console)
 
 
+def work_on(stage, fleet):
+    if fleet:
+        stage.use_fleet()
+        stage.worker(f"{desk.__file__}:agent", PYTHONPATH=str(Path(desk.__file__).parents[2]))
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
@@ -180,9 +186,7 @@ def test_an_evaluation_shows_what_broke_beside_how_it_went_before(page, console,
 
 @pytest.mark.parametrize("fleet", [False, True], ids=["embedded", "fleet"])
 def test_two_people_work_one_inbox_through_a_restart(stage, provider, browse, fleet):
-    if fleet:
-        stage.use_fleet()
-        stage.worker(f"{desk.__file__}:agent", PYTHONPATH=str(Path(desk.__file__).parents[2]))
+    work_on(stage, fleet)
     deployment = Deployment.from_environment()
     batch = turnmill.run(desk.agent, [f"refund A{n}" for n in range(8)], name="b")
     with desk.serving(desk.agent) as console:
@@ -248,9 +252,71 @@ def test_on_a_phone_a_customer_is_found_and_every_page_fits(browse, console, pro
     expect(page.locator("#state")).to_have_text("cancelled")
 
     console.run(["refund " + "A" * 300])
-    views = [f"/batches/{name}{view}" for view in ("", "/rows", "/rows/1", "/rows/1/rate")]
-    for path in ("/", *views, "/approvals", "/evaluations", "/reference"):
+    views = [
+        f"/batches/{name}{view}" for view in ("", "/rows", "/rows/1", "/rows/1/rate", "/compare")
+    ]
+    for path in ("/", *views, "/approvals", "/evaluations", "/reference", "/start", "/keys"):
         page.goto(path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
         for card in page.locator(".card.flush").all():
             assert card.evaluate("card => card.scrollWidth <= card.clientWidth"), path
+
+
+@pytest.mark.parametrize("fleet", [False, True], ids=["embedded", "fleet"])
+def test_two_days_files_are_uploaded_run_compared_and_looked_up(stage, provider, browse, fleet):
+    work_on(stage, fleet)
+
+    def upload(name, text):
+        page.goto("/start")
+        page.get_by_label("Key column").fill("id")
+        page.locator("[type=file]").set_input_files(stage.write(name, text))
+        press(page, "Upload and estimate")
+
+    def run():
+        expect(page.locator("#suggested")).to_contain_text("should be enough")
+        page.get_by_label("Budget in dollars").fill("3")
+        page.get_by_role("button", name="Run it").dblclick()
+        expect(page.locator("#overview")).to_contain_text("of a budget of $3.00")
+
+    with desk.serving(desk.agent) as console:
+        page = browse(console)
+        upload("monday.csv", "ticket,prompt\nT1,refund A\nT2,say b\nT3,say c\n")
+        expect(page.get_by_role("alert")).to_contain_text("ticket")
+        page.get_by_label("Key column").fill("ticket")
+        press(page, "Upload and estimate")
+        expect(page.locator("#estimate")).to_contain_text("Rows to run3")
+
+    with desk.serving(desk.agent, port=int(console.url.rpartition(":")[2])) as console:
+        page.reload()
+        run()
+        follow(page, "Review")
+        press(page, "Approve")
+        expect(page.get_by_text("Approved: 1.")).to_be_visible()
+        assert console.settled("desk-monday")["state"] == "finished"
+
+        upload("tuesday.csv", "id,prompt\nT4,say d\nT2,say b\nT1,refund B\nT3,say C\n")
+        expect(page.locator("#estimate")).to_contain_text("1 new, 2 changed")
+        expect(page.locator("tbody tr")).to_contain_text(["new", "again", "again"])
+        run()
+        expect(page.locator("#kept")).to_contain_text("1 row kept")
+        follow(page, "Review")
+        expect(page.locator(".held.risky .earlier")).to_contain_text("Refunded A")
+        for key in ["j", "a", "r"]:
+            page.keyboard.press(key)
+        expect(page.locator(".fate")).to_have_text("rejected by Ada")
+        console.settled("desk-tuesday")
+
+        follow(page, "desk-tuesday, row 3")
+        follow(page, "History")
+        expect(page.locator(".run")).to_contain_text(["rejected by Ada", "approved by Ada"])
+        expect(page.locator(".effects .earlier")).to_contain_text(["Refunded A"])
+        upload("wednesday.csv", "id,prompt\nT3,say other\nT2,say b\n")
+        run()
+        expect(page.locator("#state")).to_have_text("finished")
+        page.get_by_text("Download", exact=True).click()
+        with page.expect_download() as download:
+            follow(page, "Results as CSV")
+        assert "T3,say other,other" in download.value.path().read_text()
+        follow(page, "Compare")
+        press(page, "Compare")
+        expect(page.locator(".change")).to_contain_text(["T3"])

@@ -145,3 +145,33 @@ def test_a_browser_that_is_signed_out_is_led_to_sign_in_and_back(console):
     led = console.client().get(address, headers={"Accept": "text/html"}, follow_redirects=True)
     assert f'name="back" value="{address}"' in led.text
     assert "curl -X POST" in console.sign_in()[0].get("/reference").text
+
+
+def test_a_file_that_comes_again_or_is_unreadable_adds_nothing(ledger, console):
+    visitor = console.sign_in()[0]
+
+    def upload(content):
+        fields = form(visitor, "/start") | {"agent": "desk", "key": "id"}
+        file = {"file": ("../../a day.csv", content)}
+        return visitor.post("/start", data=fields, files=file, follow_redirects=True)
+
+    refused = upload(b"id,prompt\n1,say a\n1,say b\n")
+    assert (refused.status_code, 'name="key" value="id"' in refused.text) == (422, True)
+    assert re.search(r'role="alert">[^<]*a day.csv', refused.text)
+    assert "turnmill-" not in words(refused)
+    upload(rows := b"id,prompt\n1,refund A\n2,say b\n")
+    console.settled("desk-a-day")
+    (call,) = console.get("/api/approvals")
+    decided = send(visitor, "/approvals", calls=call["id"], verdict="approved")
+    assert "has only been estimated" in words(decided)
+    assert "Started." in words(send(visitor, "/batches/desk-a-day/start", budget=2))
+    assert "started already" in words(send(visitor, "/batches/desk-a-day/start", budget=9))
+    assert "nothing was added" in words(upload(rows))
+    assert console.settled("desk-a-day")["budget_usd"] == 2
+
+    console.run([{"id": 2, "prompt": "say b"}], key="id")
+    console.api.delete("/api/batches/desk-a-day")
+    (kept,), (gone,) = (console.get("/api/keys", value=value) for value in ("2", "1"))
+    assert [run["result"]["output"] for run in kept["runs"]] == ["b"]
+    assert (gone["runs"], [effect["tool"] for effect in gone["effects"]]) == ([], ["refund"])
+    assert "a batch that was deleted" in visitor.get("/keys?value=1").text

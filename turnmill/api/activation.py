@@ -4,6 +4,7 @@ import zlib
 from typing import Any
 
 from turnmill import codec, telemetry
+from turnmill.api.indexes import index_own
 from turnmill.api.notices.receivers import UNSIGNED
 from turnmill.api.options import CEILINGS, SubmitOptions, receiver
 from turnmill.errors import InputError
@@ -84,4 +85,7 @@ def start_rehearsed(database: Database, id: int, budget: int | None) -> list[str
                 f"{agent} has had a newer batch since {batch.name} was estimated, so other rows "
                 "may be left to run. Give the input again."
             )
-        return database.write(activate, id, {}, budget, rehearsal=False, linked=0)
+        notes = database.write(activate, id, {}, budget, rehearsal=False, linked=0)
+        if batch.options.key:
+            index_own(database, batch)
+        return notes

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from msgspec import Struct
@@ -69,8 +69,7 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
         nothing, notes = Range(0, 0, 0), list(_notes(batch.status(), []))
         return Estimate(batch.name, 0, 0, 0, nothing, nothing, "having no row to start", notes)
     most = min(len(left), pilot or max(_FIRST_ROWS, min(_MOST_ROWS, len(left) // 10)))
-    # Seeded by the batch, so that asking again pays for no other rows.
-    chosen = random.Random(stored.token).sample(left, most)
+    chosen = _draw(stored.token, left, most)
     size = most if pilot else min(most, _FIRST_ROWS)
     while True:
         database.write(pilots.start, batch.id, chosen[:size])
@@ -94,6 +93,29 @@ def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) ->
     notes = list(_notes(status, stories))
     figures = status.cost_usd, cost, seconds, limited_by
     return Estimate(batch.name, len(left), size, *figures, notes, cascade)
+
+
+def start_pilot(batch: Batch[Any]) -> None:
+    """Start the smallest pilot, for whatever works on the batch, and do not wait for it."""
+    database = batch.deployment.database
+    stored = database.read(batches.get, batch.id)
+    left = database.read(pilots.candidates, stored)
+    database.write(pilots.start, batch.id, _draw(stored.token, left, min(len(left), _FIRST_ROWS)))
+
+
+def predict(
+    batch: Batch[Any], status: BatchStatus, rows: list[int], total: int, concurrency: int
+) -> Estimate:
+    """From a pilot that has come to rest. It runs nothing."""
+    sample, stories = _Sample(batch, rows, total), [batch.transcript(row) for row in rows]
+    cost = None if status.cost_usd is None else sample.cost(stories)
+    figures = status.cost_usd, cost, *sample.duration(stories, status, concurrency)
+    return Estimate(batch.name, total, len(rows), *figures, list(_notes(status, stories)))
+
+
+def _draw(token: str, rows: Sequence[int], size: int) -> list[int]:
+    """Seeded by the batch, so that asking again pays for no other rows."""
+    return random.Random(token).sample(rows, size)
 
 
 class _Sample:
@@ -223,7 +245,12 @@ def _notes(status: BatchStatus, stories: list[Transcript]) -> Iterator[str]:
             "read-only. One more model call is counted for each, so rows that need several will "
             "cost more."
         )
-    for error in status.errors:
-        yield f"{error.rows:,} pilot rows failed, such as row {error.example_row}: {error.message}"
+    # The batch's own errors would include those of the rows that it keeps.
+    failed = defaultdict(list)
+    for result in sorted((story.result for story in stories), key=lambda result: result.row):
+        if result.error:
+            failed[result.error.kind].append(f"row {result.row}: {result.error.message}")
+    for alike in failed.values():
+        yield f"{len(alike):,} pilot rows failed, such as {alike[0]}"
     if status.cost_usd is None:
         yield "The cost is unknown, because the model has no known price or reported no usage."

@@ -49,12 +49,14 @@ Phase = State | Literal["pausing", "cancelling", "queued", "stopped"]
 class Outlook(Struct):
     """What is going on with a batch. `obstacle` says what keeps it from moving, and what to do.
 
-    One that is `resumable` would be run by this host if a person resumed it.
+    One that is `resumable` would be run by this host if a person resumed it. In a `rehearsal`,
+    only a pilot runs until a person starts the rest.
     """
 
     phase: Phase
     obstacle: str = ""
     resumable: bool = False
+    rehearsal: bool = False
 
 
 class KeyReused(InputError):
@@ -77,15 +79,19 @@ class Host:
         self._at_work: dict[int, Batch[Any]] = {}
         self._stirred, self._closing = threading.Event(), False
 
+    def agent(self, name: str) -> AnyAgent[Any]:
+        if name not in self.agents:
+            raise InputError(
+                f"This server has no agent {name!r}. It has: {', '.join(self.agents) or 'none'}. "
+                "Name agents when you start it: turnmill serve AGENT..."
+            )
+        return self.agents[name]
+
     def submit(
         self, agent: str, rows: list[Any], options: RunOptions, key: str | None, by: str
     ) -> tuple[Batch[Any], bool]:
         """The batch for this request, and whether it is new. `options["name"]` starts its name."""
-        if agent not in self.agents:
-            raise InputError(
-                f"This server has no agent {agent!r}. It has: {', '.join(self.agents) or 'none'}. "
-                "Name agents when you start it: turnmill serve AGENT..."
-            )
+        chosen = self.agent(agent)
         database, mark = self.deployment.database, _digest(key or secrets.token_hex())[:12]
         ending = f"-{mark}-{_digest([agent, rows, options])[:8]}"
         with database.exclusive(f"key {mark[:2]}"):
@@ -99,9 +105,7 @@ class Host:
             named: RunOptions = {**options, "name": (options.get("name") or agent) + ending}
             if url := options.get("notify"):
                 named["notify"] = UntrustedUrl(url)
-            batch, _ = enter(
-                self.deployment, self.agents[agent], rows, named, lambda question: None
-            )
+            batch, _ = enter(self.deployment, chosen, rows, named, lambda question: None)
         database.write(actions.note, batch.id, "submitted", by)
         self._stirred.set()
         return batch, True
@@ -124,6 +128,11 @@ class Host:
             return progress.status(), self.outlook(tx, progress)
 
     def outlook(self, tx: Transaction, progress: Progress) -> Outlook:
+        found = self._outlook(tx, progress)
+        found.rehearsal = progress.batch.options.rehearsal
+        return found
+
+    def _outlook(self, tx: Transaction, progress: Progress) -> Outlook:
         batch = progress.batch
         if progress.state != "running":
             return Outlook(progress.state)

@@ -23,7 +23,10 @@ def index_rows(database: Database, keying: Keying, version: str) -> None:
     origin = None if keying.key else keying.origin
     for batch, native in database.read(keys.unindexed, keying.scheme, keying.agent, origin):
         if not batch.options.rehearsal:
-            (_index_own if native else _adopt)(database, keying, batch)
+            if native:
+                index_own(database, batch)
+            else:
+                _adopt(database, keying, batch)
             database.write(keys.mark, keying.scheme, batch.id, batch.total, native=native)
         elif database.read(batches.definition, batch.id).version == version:
             # Of a pilot, only the rows that it has paid for count.
@@ -47,7 +50,8 @@ def once_scheme(salt: str, tool: Tool) -> str:
     return keys.ONCE + salted(salt, tool.name, *tool.once_per)
 
 
-def _index_own(database: Database, keying: Keying, batch: StoredBatch) -> None:
+def index_own(database: Database, batch: StoredBatch) -> None:
+    """Enter the rows under the identities that they were stored with."""
     for first in range(1, batch.total + 1, _OWN_AT_ONCE):
         entries = database.read(keys.own_entries, batch.id, first, first + _OWN_AT_ONCE - 1)
         database.write(keys.enter, entries)

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from turnmill.agents.sight import cell_text
 from turnmill.api.batch import Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import find
@@ -103,6 +104,14 @@ def _summary(tx: Transaction, host: Host, progress: Progress) -> BatchSummary:
     return BatchSummary(*names, *states, *counts, cost, batch.created_at)
 
 
+def others_than(batch: Batch[Any]) -> dict[str, str]:
+    """The names of recent batches by their addresses: its agent's earlier ones first."""
+    with batch.deployment.database.reading() as tx:
+        agent, recent = batches.get(tx, batch.id).agent, pages.batches_before(tx, None, 200)
+    recent.sort(key=lambda other: (other.agent != agent, other.id > batch.id))
+    return {address(other.id, other.name): other.name for other in recent if other.id != batch.id}
+
+
 def actions_on(batch: Batch[Any]) -> list[Action]:
     """Newest first."""
     return batch.deployment.database.read(actions.latest, batch.id)
@@ -110,6 +119,12 @@ def actions_on(batch: Batch[Any]) -> list[Action]:
 
 def columns(batch: Batch[Any]) -> list[str]:
     return batch.deployment.database.read(batches.input_columns, batch.id)
+
+
+def key_of(batch: Batch[Any], row: dict[str, Any]) -> list[str]:
+    """A row's values in its key's columns. A trial's rows are in no key's history."""
+    options = batch.deployment.database.read(batches.get, batch.id).options
+    return [] if options.trial else [cell_text(row, column) for column in options.key]
 
 
 def note_file(batch: Batch[Any], out: Destination) -> None:

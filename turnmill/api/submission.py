@@ -35,6 +35,15 @@ LARGE_BATCH = 1000
 _NAME = re.compile(r"\w[\w.-]{0,199}")
 
 
+class AlreadyStarted(InputError):
+    def __init__(self, batch: StoredBatch) -> None:
+        super().__init__(
+            f"Batch {batch.name} has already been started. See what it costs with "
+            f"`turnmill status {batch.name}`, or estimate another with --name."
+        )
+        self.batch = batch
+
+
 @dataclass(frozen=True)
 class Confirmation:
     """Something to put to the user. With nobody to ask, a `risky` one is answered with no."""
@@ -157,7 +166,7 @@ class _Submission:
             except BaseException:
                 self._undo(batch)
                 raise
-            if matcher and self.keying.key:
+            if self.keying.key and not self._trial:
                 # Now, so that tomorrow's first call need not wait for it.
                 indexes.index_rows(database, self.keying, self._definition.version)
         # Only now can no worker send another wave of the old batch.
@@ -192,10 +201,7 @@ class _Submission:
                 f"{old.name}`, or start afresh with --new."
             )
         if self._rehearsal and not old.options.rehearsal:
-            raise InputError(
-                f"Batch {old.name} has already been started. See what it costs with "
-                f"`turnmill status {old.name}`, or estimate another with --name."
-            )
+            raise AlreadyStarted(old)
         self._definition = frozen.reached_as(self._definition)
         if budget is None and old.budget is not None:
             check_budget(self._definition, 1)

@@ -7,6 +7,7 @@ from sqlalchemy import func, select
 
 from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import BATCHES, StoredBatch
+from turnmill.ledger.effects import KEYED
 from turnmill.ledger.tables import batches, runs, steps
 from turnmill.ledger.tables import rows as row_table
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -55,6 +56,14 @@ def open_batches(tx: Transaction, queues: Iterable[str]) -> list[StoredBatch]:
 
 def with_id(tx: Transaction, id: int) -> StoredBatch | None:
     return next(iter(tx.load(StoredBatch, _VISIBLE.where(batches.c.id == id))), None)
+
+
+def last_keyed(tx: Transaction) -> list[StoredBatch]:
+    """Of each agent, the newest batch that has a key."""
+    keyed = _VISIBLE.with_only_columns(func.max(batches.c.id)).where(batches.c.origin == KEYED)
+    newest = tx.scalars(keyed.group_by(batches.c.agent))
+    query = _VISIBLE.where(among(batches.c.id, "ids")).order_by(batches.c.agent)
+    return tx.load(StoredBatch, query, ids=newest)
 
 
 def named_like(tx: Transaction, pattern: str) -> list[StoredBatch]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import func, select
 
-from turnmill.ledger import batches, ids, schedule
+from turnmill.ledger import batches, ids, keys, schedule
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.tables import rows
 from turnmill.ledger.tallies import NOBODY
@@ -19,6 +19,20 @@ def candidates(tx: Transaction, batch: StoredBatch) -> Sequence[int]:
         return range(1, batch.total + 1)
     query = select(rows.c.key).where(within(rows.c.key, ids.key_range(batch.id)), _FROM_THE_START)
     return [*map(ids.row_number, tx.scalars(query.order_by(rows.c.key)))]
+
+
+def first_to_run(tx: Transaction, batch: int, limit: int) -> dict[int, bool]:
+    """The first candidates, and whether each has run before."""
+    query = select(rows.c.key, rows.c.previous).where(within(rows.c.key, ids.key_range(batch)))
+    found = tx.all(query.where(_FROM_THE_START).order_by(rows.c.key).limit(limit))
+    return {ids.row_number(key): previous is not None for key, previous in found}
+
+
+def tried(tx: Transaction, batch: int) -> list[int]:
+    """The candidates that a pilot has started."""
+    started = [ids.row_key(batch, row) for row in keys.started(tx, batch)]
+    query = select(rows.c.key).where(among(rows.c.key, "keys"), _FROM_THE_START)
+    return sorted(map(ids.row_number, tx.scalars(query, keys=started)))
 
 
 def start(tx: Transaction, batch: int, numbers: Sequence[int]) -> None:

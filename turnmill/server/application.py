@@ -17,14 +17,17 @@ from turnmill.errors import TurnmillError
 from turnmill.monitoring import ledger_metrics
 from turnmill.server import (
     batch_pages,
+    compare_pages,
     downloads,
     evaluation_pages,
     inbox_pages,
     json_api,
+    key_pages,
     login,
     openapi,
     rating_pages,
     row_pages,
+    start_pages,
 )
 from turnmill.server.access import Access, Gate, SecureCookies
 from turnmill.server.bodies import BodyLimits
@@ -33,7 +36,16 @@ from turnmill.server.parameters import TheHost
 from turnmill.server.problems import refuse
 
 SESSION_SECONDS = 12 * 3600
-PAGES = (batch_pages, row_pages, inbox_pages, rating_pages, evaluation_pages)
+PAGES = (
+    batch_pages,
+    row_pages,
+    inbox_pages,
+    rating_pages,
+    start_pages,
+    key_pages,
+    compare_pages,
+    evaluation_pages,
+)
 
 probes = APIRouter(include_in_schema=False)
 
@@ -69,6 +81,7 @@ def build(host: Host, access: Access) -> FastAPI:
     for kind in (TurnmillError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, refuse)
     app.state.host, app.state.access, app.state.sendings = host, access, Sendings()
+    app.state.comparisons = compare_pages.Comparisons()
     for router in (probes, json_api.router, downloads.router, openapi.router):
         app.include_router(router)
     for module in (login, *PAGES):

@@ -9,9 +9,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from turnmill.server.render import is_api
 
 MAX_SUBMISSION_BYTES = 16_000_000
+MAX_UPLOAD_BYTES = 200_000_000
 MAX_OTHER_BYTES = 256_000
 MAX_DEPTH = 64
 
+_LIMITS = {"/api/batches": MAX_SUBMISSION_BYTES, "/start": MAX_UPLOAD_BYTES}
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -40,7 +42,7 @@ class BodyLimits:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, nesting, size = Request(scope), Nesting(), 0
-        limit = MAX_SUBMISSION_BYTES if scope["path"] == "/api/batches" else MAX_OTHER_BYTES
+        limit = _LIMITS.get(scope["path"], MAX_OTHER_BYTES)
 
         def check(length: int) -> None:
             if length > limit:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from turnmill.api import uploads
 from turnmill.api.approvals import Decided, Verdict
 from turnmill.api.batch import Batch
 from turnmill.api.host import Host
@@ -14,6 +15,14 @@ from turnmill.server.render import Notice
 log = logging.getLogger(__name__)
 
 _OVER = ("finished", "cancelled", "cancelling")
+
+
+def start(host: Host, batch: Batch[Any], budget: float | None) -> Notice:
+    if (notes := uploads.start(host, batch, budget)) is None:
+        return Notice("The batch had been started already. Its budget is as it was.", "warn")
+    if batch.status().state == "finished":
+        return Notice(" ".join(["Every row has its result already.", *notes]))
+    return _with_obstacles("Started.", notes, host, [batch.id])
 
 
 def pause(host: Host, batch: Batch[Any]) -> Notice:
@@ -98,6 +107,8 @@ def _with_obstacles(
 def _obstacle(host: Host, id: int, *, waiting: bool = True) -> str:
     """What keeps a batch from moving. Its other held calls count only if `waiting`."""
     status, outlook = host.look_at(id)
+    if outlook.rehearsal and not (waiting and outlook.phase == "running"):
+        return "The batch has only been estimated. Start it from its page."
     if outlook.phase in ("paused", "pausing", "out_of_budget") or (
         waiting and outlook.phase == "waiting"
     ):

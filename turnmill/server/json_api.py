@@ -6,9 +6,10 @@ from fastapi import Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from turnmill import telemetry
-from turnmill.api import approvals, files, inbox, pages, ratings
+from turnmill.api import approvals, files, history, inbox, pages, ratings
 from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
 from turnmill.api.entry import RunOptions
+from turnmill.api.history import KeyHistory
 from turnmill.api.pages import Action, BatchPage, Timeline
 from turnmill.api.reexports import Result, Retried
 from turnmill.api.search import RowPage
@@ -19,6 +20,7 @@ from turnmill.server import controls
 from turnmill.server.openapi import api_router, as_json, documented, example, route
 from turnmill.server.parameters import (
     Cursor,
+    KeyValues,
     TheBatch,
     TheFilter,
     TheHost,
@@ -221,6 +223,12 @@ def rate_row(batch: TheBatch, row: TheRow, visitor: TheVisitor, body: SignedRati
 def get_evaluation(batch: TheBatch) -> Report:
     """The report of a batch that was an evaluation."""
     return find_report(batch.name, batch.deployment)
+
+
+@route(router, "GET", "/keys")
+def look_up_key(host: TheHost, value: KeyValues = None) -> list[KeyHistory]:
+    """A row's runs, side effects and decisions in all batches, for each agent that has had it."""
+    return history.look_up(host.deployment, value or [])
 
 
 @route(router, "GET", "/approvals")

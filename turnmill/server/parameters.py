@@ -32,6 +32,10 @@ TheHost = Annotated[Host, Depends(_host)]
 TheVisitor = Annotated[Visitor, Depends(_visitor)]
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ROWS)]
 BatchName = Annotated[str | None, Query(pattern=_NAME, description="A batch's name or address.")]
+KeyValues = Annotated[
+    list[str] | None,
+    Query(max_length=20, description="Once for each of the key's columns, in order."),
+]
 
 
 def batch_named(request: Request, name: Annotated[str, Path(pattern=_NAME)]) -> Batch[Any]:

@@ -99,7 +99,7 @@ def _gist(value: object, sought: str = "") -> str:
     return f"{'…' * (start > 0)}{text[max(start, 0) :][:200]}"
 
 
-def _mark(status: BatchStatus) -> str:
+def mark_of(status: BatchStatus) -> str:
     """It changes whenever a row of the batch may have."""
     return "-".join(map(str, [*status.rows.values(), status.model_calls, status.tool_calls]))
 
@@ -148,10 +148,11 @@ templates.filters |= {
     "duration": duration,
     "gist": _gist,
     "label": label,
-    "mark": _mark,
+    "mark": mark_of,
     "money": money,
     "percent": percent,
     "pretty": pretty,
+    "roughly": roughly,
     "utc": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC",
     "whole_cost": lambda report: total([report.cost_usd, report.judge_cost_usd]),
 }

@@ -47,6 +47,7 @@ def row_page(request: Request, batch: TheBatch, row: TheRow) -> Response:
         batch=batch,
         transcript=transcript,
         files=files.sizes(batch, row),
+        key=pages.key_of(batch, transcript.result.input),
         is_case=ratings.case_of(transcript.result) is not None,
     )
 

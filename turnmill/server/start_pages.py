@@ -1,0 +1,70 @@
+"""Starting work: a file is uploaded and estimated, and then run under a budget."""
+
+import math
+from typing import Annotated, cast
+
+from fastapi import Form, Request, Response, UploadFile
+from pydantic import BaseModel
+
+from turnmill.api import pages, uploads
+from turnmill.api.entry import RunOptions
+from turnmill.api.submission import AlreadyStarted
+from turnmill.server import controls
+from turnmill.server.batch_pages import batch_view
+from turnmill.server.bodies import MAX_UPLOAD_BYTES
+from turnmill.server.forms import page_router
+from turnmill.server.parameters import TheBatch, TheHost, TheVisitor
+from turnmill.server.render import Done, Notice, at, page
+
+router = page_router()
+
+
+class UploadForm(BaseModel):
+    agent: str
+    file: UploadFile
+    key: str = ""
+    name: str = ""
+    sheet: str = ""
+    encoding: str = ""
+    keep_results: bool = False
+    new: bool = False
+    repeat_side_effects: bool = False
+
+
+@router.get("/start")
+def upload_page(request: Request, host: TheHost) -> Response:
+    return page(request, "upload", agents=host.agents, most=MAX_UPLOAD_BYTES)
+
+
+@router.post("/start")
+def upload(host: TheHost, visitor: TheVisitor, form: Annotated[UploadForm, Form()]) -> Response:
+    given = form.model_dump(exclude={"agent", "file"}, exclude_defaults=True)
+    file, options = form.file, cast(RunOptions, given)
+    try:
+        batch, notes = uploads.take(
+            host, form.agent, file.filename or "", file.file, options, visitor.name
+        )
+    except AlreadyStarted as started:
+        notice = Notice("These rows are this batch's already, so nothing was added.", "warn")
+        return Done(at(pages.address(started.batch.id, started.batch.name)), notice)
+    return Done(at(batch, "start"), Notice(" ".join(notes), "warn") if notes else None)
+
+
+@router.get("/batches/{name}/start")
+def start_page(request: Request, host: TheHost, batch: TheBatch) -> Response:
+    if not host.look_at(batch.id)[1].rehearsal:
+        return batch_view(request, host, batch, "start", preview=None)
+    preview = uploads.preview(batch)
+    cost = preview.estimate and preview.estimate.cost_usd
+    suggested = math.ceil(1.1 * cost.high + 1) if cost else ""
+    columns = pages.columns(batch)[:8]
+    return batch_view(
+        request, host, batch, "start", preview=preview, suggested=suggested, columns=columns
+    )
+
+
+@router.post("/batches/{name}/start")
+def start(
+    host: TheHost, batch: TheBatch, budget: Annotated[float | None, Form()] = None
+) -> Response:
+    return Done(at(batch), controls.start(host, batch, budget))

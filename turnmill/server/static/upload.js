@@ -1,0 +1,22 @@
+// Sends the form from its page, since a browser would forget the chosen file after a mistake.
+const form = document.getElementById("upload");
+
+async function send() {
+  if (form.elements.file.files[0].size > form.dataset.most) return "This file is too large.";
+  // As a page that follows itself, so that the notice is left for the page that comes next.
+  const headers = { Accept: "application/json", "X-Page": form.elements.once.value };
+  const response = await fetch(form.action, { method: "POST", body: new FormData(form), headers });
+  if (!response.redirected) return (await response.json()).error;
+  location.assign(response.url);
+  return "";
+}
+
+form?.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const [button, refused] = [form.querySelector("button"), document.getElementById("refused")];
+  const label = button.textContent;
+  Object.assign(button, { disabled: true, textContent: "Reading the file…" });
+  const why = await send().catch(() => "The file could not be sent. Choose it again, and retry.");
+  Object.assign(refused, { textContent: why, hidden: !why });
+  if (why) Object.assign(button, { disabled: false, textContent: label });
+});
