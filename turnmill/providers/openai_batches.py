@@ -36,14 +36,8 @@ class FileBatches:
         return await batches.creating(self._client, self._create(file, label))
 
     async def _upload(self, name: str, content: bytes) -> str:
-        import httpx2
-
-        # The transport takes bytes alone, so the SDK cannot be left to make the form.
-        files = {"file": (name, content, "application/jsonl")}
-        form = httpx2.Request("POST", "/", data={"purpose": "batch"}, files=files)
-        options = {"headers": {"Content-Type": form.headers["Content-Type"]}}
-        file = await self._sdk.post("/files", content=form.read(), cast_to=object, options=options)
-        return str(file["id"])
+        file = await self._sdk.files.create(file=(name, content), purpose="batch")
+        return str(file.id)
 
     async def _create(self, file: str, label: str) -> str:
         created = await self._sdk.batches.create(

@@ -20,6 +20,7 @@ from turnmill.providers.proxies import basic_token
 _IDLE_SECONDS = 3
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 _SPARE_FILES = 1024
+_OF_A_FORM = "headers", "data", "files"
 
 # Raised before the whole request was sent.
 NOT_SENT = (
@@ -49,6 +50,9 @@ class _LeanClient(httpx2.AsyncClient):
         self._exchange = transport.handle_async_request
 
     def build_request(self, method: str, url: httpx2.URL | str, **parts: Any) -> httpx2.Request:
+        if parts.get("files"):
+            form = httpx2.Request(method, url, **{k: parts.get(k) for k in _OF_A_FORM})
+            parts |= {"headers": form.headers, "content": form.read()}
         return httpx2.Request(
             method,
             url,

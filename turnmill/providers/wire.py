@@ -26,7 +26,7 @@ class WireFormat(Protocol):
         use_tools: bool = True,
         may_stream: bool = True,
     ) -> Request:
-        """Build a request that the API accepts. Message Batches need `may_stream=False`."""
+        """Build a request that the API accepts. A batch API needs `may_stream=False`."""
 
     def parse(self, raw: bytes) -> Reply:
         """Read a reply. It cannot fail on a `Response.raw`, which has been read once already."""

@@ -4,6 +4,8 @@ import math
 
 from msgspec import Struct
 
+from turnmill.codec import Json
+
 SEARCH_DOLLARS = 0.01
 
 
@@ -41,7 +43,23 @@ TARIFFS = {
 }
 
 
-def cost(model: str, usage: Usage, batched: bool, regional: bool = False) -> float:
+def surcharge(reply: Json, body: Json, batched: bool) -> float:
+    """Mark a reply as an account's own settings would, and return what multiplies its price.
+
+    An Anthropic workspace keeps calls in the US, and an OpenAI project gives them priority.
+    """
+    if reply.get("type") == "message":
+        reply["usage"]["inference_geo"] = geo = body.get("inference_geo", "us")
+        return 1.1 if geo == "us" else 1
+    if batched or body.get("service_tier", "auto") != "auto":
+        return 1
+    reply["service_tier"] = "priority"
+    return 2
+
+
+def cost(
+    model: str, usage: Usage, batched: bool, regional: bool = False, factor: float = 1
+) -> float:
     tariff = TARIFFS.get(model, SONNET)
     short_writes = usage.cache_write_tokens - usage.cache_write_1h_tokens
     dollars = (
@@ -53,4 +71,4 @@ def cost(model: str, usage: Usage, batched: bool, regional: bool = False) -> flo
         dollars *= tariff.long_factor
     if regional:
         dollars *= 1.1
-    return dollars * (0.5 if batched else 1) + SEARCH_DOLLARS * usage.web_searches
+    return dollars * factor * (0.5 if batched else 1) + SEARCH_DOLLARS * usage.web_searches

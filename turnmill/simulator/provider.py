@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from turnmill.codec import Json
-from turnmill.simulator.billing import Usage, cost
+from turnmill.simulator.billing import Usage, cost, surcharge
 from turnmill.simulator.cache import PromptCache
 from turnmill.simulator.formats import Format
 from turnmill.simulator.hold import Hold
@@ -172,7 +172,9 @@ class Provider:
         )
         reply = wire.reply(prompt, output, usage, settings.quirks)
         record.usage = usage
-        record.cost = cost(conversation.model, usage, conversation.batched, record.regional)
+        batched = conversation.batched
+        factor = surcharge(reply, conversation.body, batched) if settings.surcharged else 1
+        record.cost = cost(conversation.model, usage, batched, record.regional, factor)
         self.stats.charge(usage, record.cost)
         latency = latency if turn.latency is None else turn.latency
         return Result(latency, fault, output, reply, turn.hold)

@@ -6,18 +6,20 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from turnmill.simulator.batches import PATH, Batches
-from turnmill.simulator.endpoint import Endpoint, respond
+from turnmill.simulator.endpoint import MAX_REQUEST_BYTES, Endpoint, receive, respond
+from turnmill.simulator.file_batches import BatchFiles
 from turnmill.simulator.formats import Format, chat, messages, responses
 from turnmill.simulator.fronts import Azure, Bedrock, Foundry, Front, Vertex
+from turnmill.simulator.log import Record
 from turnmill.simulator.provider import Provider
 from turnmill.simulator.settings import RETIRED, Settings
-from turnmill.simulator.turns import Fault, Refused
+from turnmill.simulator.turns import Fault, Refused, invalid
 
 _RELEASED = 1_767_225_600
 
 
 def application(provider: Provider) -> web.Application:
-    settings, batches = provider.settings, Batches(provider)
+    settings, batches, files = provider.settings, Batches(provider), BatchFiles(provider)
 
     def keyed(handler: Handler) -> Handler:
         return partial(_with_key, Front(provider), handler)
@@ -40,6 +42,14 @@ def application(provider: Provider) -> web.Application:
             web.get(PATH + "/{id}", keyed(batches.retrieve)),
             web.post(PATH + "/{id}/cancel", keyed(batches.cancel)),
             web.get(PATH + "/{id}/results", keyed(batches.results)),
+            web.post("/v1/files", keyed(files.upload)),
+            web.get("/v1/files/{id}/content", keyed(files.content)),
+            web.post("/v1/batches", keyed(files.create)),
+            web.get("/v1/batches", keyed(files.page)),
+            web.get("/v1/batches/{id}", keyed(files.retrieve)),
+            web.post("/v1/batches/{id}/cancel", keyed(files.cancel)),
+            web.post("/v1/messages/count_tokens", keyed(partial(_count, provider, messages))),
+            web.post("/v1/responses/input_tokens", keyed(partial(_count, provider, responses))),
             web.get("/stats", stats),
             web.get("/requests", requests),
             *_clouds(provider),
@@ -76,6 +86,16 @@ async def _with_key(front: Front, handler: Handler, request: web.Request) -> web
     except Refused as refusal:
         status, body = _format(request).error(refusal.fault)
         return respond(body, status)
+
+
+async def _count(provider: Provider, wire: Format, request: web.Request) -> web.Response:
+    """Counting is free, and takes none of the fields that only shape a reply."""
+    body = await receive(request, MAX_REQUEST_BYTES)
+    if extra := body.keys() & {"max_tokens", "max_output_tokens", "stream", "store"}:
+        raise invalid(f"{min(extra)}: Extra inputs are not permitted")
+    body |= {"max_tokens": 128_000} if wire is messages else {"store": False}
+    prompt = provider.read(wire, body, Record(time=0, format=wire.NAME))
+    return respond({"input_tokens": prompt.chain.tokens})
 
 
 async def _model(settings: Settings, request: web.Request) -> web.Response:

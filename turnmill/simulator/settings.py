@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from turnmill.errors import DefinitionError
 from turnmill.simulator.conversation import Conversation
+from turnmill.simulator.hold import Hold
 from turnmill.simulator.quota import Limits
 from turnmill.simulator.script import Script
 
@@ -42,6 +43,9 @@ class Settings:
     cache_ttl: float = 300.0
     batch_duration: float = 0.0
     lose_batch_replies: int = 0
+    late_batches: list[Hold] = field(default_factory=list)
+    batch_queue_tokens: int | None = None
+    surcharged: bool = False
     keep_bodies: bool = True
     api_key: str | None = "sk-simulated-key"
     token_lifetime: float = 3600.0
