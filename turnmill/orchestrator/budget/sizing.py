@@ -6,7 +6,6 @@ agent's own `max_tokens` can fail a row.
 
 import asyncio
 import math
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -18,9 +17,6 @@ from turnmill.providers import Limits, Model, Reply, Request, Usage
 
 # A step's `max_tokens` once a reply to it has been cut: more than any agent's.
 IN_FULL = 2**31
-# A run's first replies tend to be short tool calls, and its last a long answer, so each turn has
-# its own lengths. From this one on they are pooled.
-_LAST_TURN = 8
 
 
 class Pace(Struct):
@@ -41,7 +37,7 @@ class Sizing:
     def __init__(self, model: Model, pricing: Pricing, pace: Pace) -> None:
         self.pricing, self._pace = pricing, pace
         self._least = _least_max_tokens(model)
-        self._lengths: defaultdict[int, ReplyLengths] = defaultdict(ReplyLengths)
+        self._lengths = ReplyLengths()
         self._waiting: dict[asyncio.Timeout, tuple[Request, int]] = {}
         # Under a limit that counts `max_tokens`: a call's duration, and the limits once it ran low.
         self._seconds = 0.0
@@ -56,17 +52,17 @@ class Sizing:
                 wanted = full * (money - rest) / (worst - rest)
         if self._scarce:
             wanted = min(wanted, self._tokens_for_each() - request.input_estimate)
-        limit = self._of(turn).limit(wanted) if wanted < full else None
+        limit = self._lengths.limit(turn, wanted) if wanted < full else None
         return int(min(full, max(limit or full, self._least)))
 
     def heard(self, usage: Usage, turn: int, *, cut: bool, after_cut: bool) -> None:
         if self._pace.money is None and not self._seconds:
             return
-        lengths, overhead = self._of(turn), self._overhead(usage)
+        lengths, overhead = self._lengths, self._overhead(usage)
         lengths.progress = self._pace.progress
         if cut:
             lengths.add_cut(usage.output_tokens, overhead)
-        elif lengths.add(usage.output_tokens, overhead, after_cut=after_cut):
+        elif lengths.add(turn, usage.output_tokens, overhead, after_cut=after_cut):
             self._resize_waiting()
 
     def timed(self, limits: Limits, seconds: float) -> None:
@@ -90,9 +86,6 @@ class Sizing:
             raise
         finally:
             self._waiting.pop(wait, None)
-
-    def _of(self, turn: int) -> ReplyLengths:
-        return self._lengths[min(turn, _LAST_TURN)]
 
     def _resize_waiting(self) -> None:
         for wait, (request, turn) in list(self._waiting.items()):
