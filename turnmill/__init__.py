@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from turnmill.api.asynchronous import run_async as run_async
     from turnmill.api.asynchronous import submit_async as submit_async
     from turnmill.api.batch import Batch as Batch
+    from turnmill.api.caps import list_caps as list_caps
+    from turnmill.api.caps import set_cap as set_cap
     from turnmill.api.diffs import diff as diff
     from turnmill.api.entry import find as find
     from turnmill.api.entry import list_batches as list_batches
@@ -50,6 +52,7 @@ _MODULES = {
     "api.asynchronous": "AsyncBatch run_async submit_async",
     "api.batch": "Batch",
     "api.diffs": "diff",
+    "api.caps": "list_caps set_cap",
     "api.estimates": "estimate",
     "api.entry": "find list_batches run submit",
     "api.trials": "try_out",

@@ -5,16 +5,22 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 import turnmill
+from tests.providers.chat import pdf
 from tests.servers import until
 from turnmill import Agent, Model, Price, tool
 from turnmill.api import entry
+from turnmill.api.deployment import Deployment
+from turnmill.codec import dumps
 from turnmill.errors import InputError
-from turnmill.ledger import allowances
+from turnmill.ledger import allowances, batches
 from turnmill.ledger.allowances import share
-from turnmill.ledger.tallies import Tally
+from turnmill.ledger.tallies import Funds, Tally
+from turnmill.orchestrator.budget.pricing import Pricing
 from turnmill.orchestrator.budget.window import affordable
+from turnmill.providers import tariff, wire_format
 from turnmill.simulator import Fault, Hold, Turn, call
 from turnmill.tools import ServerTool
 
@@ -99,7 +105,7 @@ def test_calls_lost_in_a_kill_count_and_are_shown_apart(stage):
     process.kill_all()
     hold.release()
     status = stage.json(*command, expect=3)
-    assert status["possibly_lost_usd"] >= 0.4
+    assert 0.4 <= status["possibly_lost_usd"] < 2 / 3
     assert status["cost_usd"] + 0.39 < provider.stats.bill
     assert provider.stats.bill <= status["cost_usd"] + status["possibly_lost_usd"] <= 2
 
@@ -183,3 +189,116 @@ def test_a_damaged_pdf_whose_cost_has_no_bound_fails_alone_under_a_budget(stage)
     torn, plain = turnmill.run(Agent("a", model=model, attachments="."), rows, budget=5).results()
     assert "'torn.pdf' is a damaged PDF" in torn.error.message
     assert (plain.status, provider.stats.calls) == ("succeeded", 1)
+
+
+@given(*[amounts] * 5)
+def test_workers_hold_under_a_third_but_for_one_lone_call(left, waves, elsewhere, held, lone):
+    funds = Funds(left, waves + elsewhere + held, elsewhere + held)
+    room = allowances.room(funds, held, lone)
+    assert room <= left - waves - elsewhere
+    assert room <= 0 or room + elsewhere < left / 3 or (room <= lone and not elsewhere)
+
+
+def recorded(agent, rows, **options):
+    """A batch that no worker has seen yet."""
+    return entry.enter(Deployment.from_environment(), agent, rows, options, print)[0]
+
+
+def test_a_worker_that_finds_no_price_goes_by_the_one_that_was_frozen(stage, monkeypatch):
+    provider = stage.simulate([Turn("done", output_tokens=8000)])
+    batch = recorded(Agent("a"), ROWS, budget=0.5)
+    monkeypatch.setattr("turnmill.agents.definition.tariff", lambda model: None)
+    status = batch.wait()
+    assert (status.state, status.cost_usd) == ("out_of_budget", pytest.approx(provider.stats.bill))
+    assert provider.stats.bill <= 0.5
+
+
+def test_a_batch_stored_without_prices_gets_them_or_else_spends_nothing(stage, monkeypatch):
+    provider = stage.simulate(["done"])
+    batch = recorded(Agent("a"), ROWS[:3], budget=1)
+    database, priced = batch.deployment.database, batch.definition
+    database.write(batches.amend, batch.id, definition=structs.replace(priced, tariffs={}))
+    with monkeypatch.context() as patch:
+        patch.setattr("turnmill.agents.definition.tariff", lambda model: None)
+        status = batch.wait()
+        batch.stop()
+    assert (status.state, provider.stats.calls) == ("paused", 0)
+    assert "price of anthropic:claude-sonnet-5-6 is not known" in status.reasons[0]
+    batch.resume()
+    assert batch.wait().state == "finished"
+    assert database.read(batches.definition, batch.id).tariffs == priced.tariffs
+
+
+@pytest.mark.parametrize("model", ["anthropic:claude-sonnet-5-6", "openai:gpt-5"])
+def test_a_surcharge_that_the_account_adds_is_reserved_and_booked(stage, model):
+    provider = stage.simulate([Turn("done", output_tokens=8000)], surcharged=True)
+    status = turnmill.run(Agent("a", model=model), ROWS, budget=0.43).status()
+    assert 0.2 < provider.stats.bill <= 0.43
+    assert status.cost_usd == pytest.approx(provider.stats.bill)
+
+
+def test_an_advisor_is_billed_at_its_own_price():
+    setup, counts = Agent("a").setup, {"input_tokens": 1000, "output_tokens": 100}
+    advice = {"type": "advisor_message", "model": "claude-haiku-5-5", **counts}
+    usage = counts | {"iterations": [{"type": "message", **counts}, advice]}
+    raw = dumps({"content": [], "stop_reason": "end_turn", "usage": usage})
+    reply = wire_format(setup.model).parse(raw)
+    assert Pricing(setup, tariff(setup.model), 1).bill(reply.usage).cost == 3_000_000 + 150_000
+
+
+def test_a_reply_that_cannot_be_used_is_booked_at_what_it_cost(stage):
+    def script(conversation):
+        return Turn("done", stop_reason=None if conversation.attempt else "unheard_of")
+
+    provider = stage.simulate(script)
+    status = turnmill.run(Agent("a"), ROWS[:1], budget=1).status()
+    assert (provider.stats.calls, status.possibly_lost_usd) == (2, 0)
+    assert status.cost_usd == pytest.approx(provider.stats.bill)
+
+
+@pytest.mark.parametrize("model", ["anthropic:claude-sonnet-5-6", "openai:gpt-5"])
+@pytest.mark.parametrize(("pages", "tokens", "rows"), [(1, 100_000, 2), (40, 1500, 5)])
+def test_a_pdf_reserves_what_the_provider_counts(stage, monkeypatch, model, pages, tokens, rows):
+    """One dense page can pass any assumption, and forty sparse ones would not fit under it."""
+    monkeypatch.setattr("turnmill.simulator.prompt.MEDIA_TOKENS", tokens)
+    provider = stage.simulate(["done"])
+    (stage.folder / "a.pdf").write_bytes(pdf(pages).data)
+    reader = Agent("a", model=model, attachments=".", max_tokens=100)
+    table = [{"prompt": f"row {number}", "attachments": "a.pdf"} for number in range(5)]
+    status = turnmill.run(reader, table, budget=0.5).status()
+    assert status.rows["succeeded"] == rows
+    assert provider.stats.bill <= 0.5
+
+
+def test_reservations_grow_as_soon_as_a_reply_passes_one(stage, monkeypatch):
+    monkeypatch.setattr("turnmill.simulator.provider.TOKENS_PER_SEARCH", 500_000)
+    provider = stage.simulate([Turn("found", searches=["a"])])
+    searching = Agent("a", tools=[turnmill.tools.web_search(max_uses=1)], max_tokens=100)
+    assert turnmill.run(searching, ROWS, budget=2.5, concurrency=1).status().settled
+    # Another process knows it too.
+    assert turnmill.run(searching, ROWS, budget=2.9).status().state == "out_of_budget"
+    assert 2 < provider.stats.bill <= 2.5
+
+
+def test_held_rows_keep_the_money_to_finish(stage):
+    paid = []
+
+    @tool(approval=True)
+    async def pay(order: str) -> str:
+        """Pay."""
+        paid.append(order)
+        return "paid"
+
+    def script(conversation):
+        calls = [] if conversation.turn else [call("pay", order=conversation.prompt)]
+        return Turn("So.", calls, output_tokens=400)
+
+    provider = stage.simulate(script)
+    batch = turnmill.run(Agent("a", tools=[pay], max_tokens=500), ROWS, budget=0.3)
+    status = batch.status()
+    assert (status.state, status.exit_status) == ("waiting", 3)
+    assert "kept for finishing the held rows" in status.reasons[-1]
+    stage.cli("approve", "--all", "--batch", batch.name)
+    status = batch.wait()
+    assert status.rows["succeeded"] == len(paid) > 20
+    assert provider.stats.bill <= 0.3

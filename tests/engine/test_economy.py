@@ -1,6 +1,8 @@
-"""Model calls through Message Batches."""
+"""Model calls through the providers' batch APIs."""
 
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import anthropic
 import pytest
@@ -10,7 +12,8 @@ import turnmill
 from tests.servers import until
 from turnmill import Agent
 from turnmill.ledger import leases, waves
-from turnmill.simulator import Fault, Simulator, Turn, call
+from turnmill.orchestrator.economy import doubt, sender
+from turnmill.simulator import Fault, Hold, Simulator, Turn, call
 
 AGENT = '''
 from turnmill import Agent, tool
@@ -29,6 +32,11 @@ def echoing(conversation):
     if conversation.turn == 0:
         return call("echo", text=conversation.prompt)
     return Turn(conversation.results[0].text, output_tokens=2000)
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setattr(sender, "_QUIET_FOR", 0.1)
 
 
 @pytest.fixture
@@ -78,7 +86,7 @@ def test_a_kill_submits_nothing_twice(stage, command, lost_replies):
     provider = stage.simulate(echoing, lose_batch_replies=lost_replies, batch_duration=1e6)
     process = stage.spawn(*command)
     until(lambda: provider.stats.batches)
-    assert "40 calls are in Message Batches" in stage.cli("status").out
+    assert "40 calls are in the provider's batches" in stage.cli("status").out
     process.kill_all()
     provider.batch_duration = 0
     status = stage.json(*command)
@@ -162,3 +170,100 @@ def test_starting_afresh_stops_the_old_batchs_wave(stage):
     assert (old.wait().state, provider.stats.batches) == ("cancelled", 1)
     (wave,) = anthropic.Anthropic().messages.batches.list()
     assert wave.cancel_initiated_at
+
+
+MODELS = ["anthropic:claude-sonnet-5-6", "openai:gpt-5"]
+
+
+@pytest.mark.parametrize("model", ["openai:gpt-5", "openai-chat:gpt-5"])
+def test_openais_batch_api_keeps_the_same_promises(stage, command, model):
+    def script(conversation):
+        if conversation.prompt == "row 0":
+            return Fault.invalid()
+        expires = conversation.prompt == "row 7" and not (conversation.attempt or conversation.turn)
+        return Fault.expired() if expires else echoing(conversation)
+
+    stage.write("agent.py", AGENT.replace("tools=", f"model={model!r}, tools="))
+    provider = stage.simulate(script, lose_batch_replies=1, surcharged=True)
+    status = stage.json(*command, "--budget", 20, expect=1)
+    assert [row["output"] for row in stage.read()] == [None, *ROWS[1:]]
+    paid = Counter((each.prompt, each.turn) for each in provider.requests if each.cost)
+    assert paid == {(row, turn): 1 for row in ROWS[1:] for turn in (0, 1)}
+    assert all(each.batch for each in provider.requests)
+    assert (status["cost_usd"], status["possibly_lost_usd"]) == (
+        pytest.approx(provider.stats.bill),
+        0,
+    )
+
+
+def test_waves_shrink_to_fit_openais_queue(stage):
+    provider = stage.simulate(["done"], batch_queue_tokens=1500)
+    batch = turnmill.run(Agent("a", model="openai:gpt-5"), ROWS, economy=True)
+    assert batch.status().rows["succeeded"] == provider.stats.calls == 40
+    assert provider.stats.batches > 2
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_wave_that_shows_long_after_a_timeout_is_not_sent_again(stage, monkeypatch, model):
+    late, looks = Hold(), []
+    provider = stage.simulate(["done"], late_batches=[late])
+    # Each look finds the clock half a minute on.
+    monkeypatch.setattr(doubt, "lease_seconds", lambda: looks.append(1) or 15)
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: 30 * min(2, len(looks)))
+    monkeypatch.setattr(doubt, "time", clock)
+    batch = turnmill.submit(Agent("a", model=model), ROWS, economy=True, budget=50)
+    until(lambda: len(looks) > 3)
+    assert batch.status().reserved_usd > 0
+    late.release()
+    status = batch.wait()
+    assert (status.rows["succeeded"], provider.stats.calls, provider.stats.batches) == (40, 40, 1)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("turns_up", [True, False])
+def test_a_wave_in_doubt_stays_counted_until_it_is_certain(stage, monkeypatch, model, turns_up):
+    monkeypatch.setattr(doubt, "_PATIENCE", 0)
+    late, second = Hold(), Hold()
+
+    async def script(conversation):
+        if provider.stats.batches == 1:
+            await second
+        return "done"
+
+    provider = stage.simulate(script, late_batches=[late])
+    batch = turnmill.submit(Agent("a", model=model), ROWS, economy=True, budget=50)
+    second.wait_for(1)
+    status = batch.status()
+    assert status.possibly_lost_usd == status.reserved_usd > 0
+    if turns_up:
+        late.release()
+    else:
+        monkeypatch.setattr(doubt, "CERTAIN_AFTER", 0)
+    until(lambda: not batch.status().possibly_lost_usd)
+    second.release()
+    status = batch.wait()
+    assert (status.rows["succeeded"], provider.stats.batches) == (40, 1 + turns_up)
+    assert status.cost_usd == pytest.approx(provider.stats.bill)
+
+
+def test_a_wave_caches_for_an_hour_and_only_what_its_rows_share(stage, command):
+    stage.write("agent.py", AGENT.replace("tools=", "system='Be exact. ' * 1000, tools="))
+    provider = stage.simulate(echoing)
+    status = stage.json(*command)
+    body = provider.requests[0].body
+    assert (body["system"][0]["cache_control"]["ttl"], "cache_control" in body) == ("1h", False)
+    assert (provider.stats.cache_writes, provider.stats.cache_reads) == (1, 79)
+    assert status["cost_usd"] == pytest.approx(provider.stats.bill)
+
+
+def test_later_waves_are_sized_by_the_first_and_a_cut_reply_goes_again(stage):
+    def script(conversation):
+        return Turn("whole", output_tokens=5000 if conversation.prompt == "row 99" else 50)
+
+    provider = stage.simulate(script)
+    rows = [f"row {number}" for number in range(100)]
+    batch = turnmill.run(Agent("a"), rows, economy=True, budget=1)
+    assert {result.output for result in batch.results()} == {"whole"}
+    assert (provider.stats.calls, provider.requests[-1].body["max_tokens"]) == (101, 8192)
+    assert provider.stats.batches <= 4
+    assert batch.status().cost_usd == pytest.approx(provider.stats.bill)

@@ -185,7 +185,7 @@ def halted(stage, shop):
         )
     )
     stage.rows([{"prompt": f"Order {n}?", "expected": {"total": 40}} for n in range(8)])
-    printed = stage.cli(*EVAL, "--budget", 0.04, "--concurrency", 1, expect=3)
+    printed = stage.cli(*EVAL, "--budget", 0.03, "--concurrency", 1, expect=3)
     assert "The budget is spent" in printed.err
     assert 0 < turnmill.find().status().ended_rows < 8
     assert list(list_reports()) == []

@@ -46,18 +46,22 @@ class Definition(Struct, frozen=True):
     loop: int = 1
     # The prices that were known when it was submitted, by `price_key`.
     tariffs: dict[str, Tariff] = {}
+    embedders: list[Model] = []
 
     @classmethod
     def of(cls, agent: AnyAgent[Any]) -> "Definition":
         members = {path: _freeze(member) for path, member in agent.walk()}
         frozen = cls(agent.name, members, LOOP_VERSION)
-        for setup in frozen.setups:
-            refuse_key_as_variable(setup.model)
+        memories = (member.memory for _, member in agent.walk() if member.memory)
+        frozen.embedders.extend(filter(None, (memory.paid_embedder for memory in memories)))
+        for model in (*frozen.models, *frozen.embedders):
+            refuse_key_as_variable(model)
         return frozen.priced()
 
     def priced(self) -> "Definition":
         """This definition with today's prices frozen into it, where it has none."""
-        today = {price_key(model): prices for model in self.models if (prices := tariff(model))}
+        models = *self.models, *self.embedders
+        today = {price_key(model): prices for model in models if (prices := tariff(model))}
         return structs.replace(self, tariffs=today | self.tariffs)
 
     def tariff(self, model: Model) -> Tariff | None:
@@ -122,7 +126,8 @@ class Definition(Struct, frozen=True):
                 setup = structs.replace(member.setup, model=latest.setup.model)
                 member = structs.replace(member, setup=setup, max_tokens=latest.max_tokens)
             members[path] = member
-        return structs.replace(self, members=members, tariffs=self.tariffs | new.tariffs)
+        tariffs = self.tariffs | new.tariffs
+        return structs.replace(self, members=members, tariffs=tariffs, embedders=new.embedders)
 
     def impose_on(self, agent: AnyAgent[Any], path: str = "") -> AnyAgent[Any]:
         """A copy of code that fits this definition, which makes the moves that were frozen."""

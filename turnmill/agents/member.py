@@ -20,6 +20,7 @@ from turnmill.tools import Tool
 
 if TYPE_CHECKING:
     from turnmill.agents.checks import Guardrail
+    from turnmill.agents.recall import LongTermMemory
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
 
@@ -59,6 +60,7 @@ class AnyAgent(ABC, Generic[OutputT]):
     # The folder that rows attach files from, and the column that names them.
     attachments: tuple[Path, str] | None = None
     guardrails: "Sequence[Guardrail]" = ()
+    memory: "LongTermMemory | None" = None
     # Whether it does a job of turnmill's own, as a summariser or a guardrail's judge does.
     internal = False
     # Whether its members redo each other's work, so that the record of effects is heeded.

@@ -8,7 +8,7 @@ from turnmill.agents.conversation import Conversation, cut, shown
 from turnmill.agents.moves import Call, Failed, Finish, Moves, Program, Run
 from turnmill.agents.prompts import as_text
 from turnmill.codec import Json
-from turnmill.providers import Reply, Said
+from turnmill.providers import Model, Reply, Said
 from turnmill.tools import Tool
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class LongTermMemory(Protocol):
     recalls_each_call: bool
     columns: list[str]
     shape: Any
+    paid_embedder: Model | None
 
     def namespace_of(self, row: Json) -> str:
         """Raises BadRow."""

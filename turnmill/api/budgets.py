@@ -3,7 +3,7 @@
 from turnmill.agents.definition import Definition
 from turnmill.errors import DefinitionError, InputError
 from turnmill.money import nanos
-from turnmill.orchestrator.budget.pricing import require_bound
+from turnmill.orchestrator.budget.pricing import require_bound, require_price
 
 _MOST = 1e9
 
@@ -16,6 +16,8 @@ def check_budget(definition: Definition, budget: float | None) -> int | None:
     try:
         for setup in definition.setups:
             require_bound(setup, definition.tariff(setup.model))
+        for model in definition.embedders:
+            require_price(model, definition.tariff(model))
     except DefinitionError as error:
         raise InputError(str(error)) from None
     return amount

@@ -26,7 +26,7 @@ class SubmitOptions(TypedDict, total=False):
     budget: A ceiling, in dollars, on what the provider can bill.
     priority: This batch's share of a fleet against others', from 1 (the default) to 1000.
     rpm, input_tpm, output_tpm: Limits a minute on requests and tokens, below the provider's.
-    economy: Send model calls through Message Batches, at half price and in up to a day a turn.
+    economy: Use the provider's batch API, at half price and in up to a day a turn.
     notify: A URL that is told when the batch ends, needs a person or stalls.
     notify_rows: Tell it of each row that ends, too.
     notify_content: Tell it of each row, with the row's input and result.

@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.definition import misfits
+from turnmill.api.caps import Cap, read_caps, tightest
 from turnmill.durations import roughly
-from turnmill.ledger import batches, keys, leases, quotas, reports, streaks, tallies
+from turnmill.ledger import batches, caps, keys, leases, quotas, reports, streaks, tallies
+from turnmill.ledger.allowances import EXPOSURE
 from turnmill.ledger.batches import RowCounts
 from turnmill.ledger.database import Database
 from turnmill.ledger.reports import ErrorGroup, StepGroup
@@ -79,6 +81,7 @@ class BatchStatus(Struct, kw_only=True):
     reserved_usd: float
     saved_by_caching_usd: float
     budget_usd: float | None
+    caps: list[Cap] = []
     quota: list[QuotaUse]
     created_at: float
     # While it runs: how long nothing has moved, and whether that is too long to be usual.
@@ -88,6 +91,11 @@ class BatchStatus(Struct, kw_only=True):
     @property
     def ended_rows(self) -> int:
         return self.rows["succeeded"] + self.rows["failed"] + self.rows["cancelled"]
+
+    @property
+    def tightest_cap(self) -> Cap | None:
+        """The monthly cap that leaves less than the budget or any other does."""
+        return tightest(self.caps, self.budget_usd, (self.cost_usd or 0) + self.possibly_lost_usd)
 
     @property
     def settled(self) -> bool:
@@ -112,11 +120,13 @@ class Progress:
         self.alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.serving = [w for w in self.alive if w.offer.serves(id, batch.queue)]
         self.options = batch.options
-        self.left = tallies.money_left(batch.budget, tally.spent)
+        self.caps = read_caps(tx, batch.agent)
+        self.left = caps.least_left(batch, tally, caps.left(tx) if self.caps else {})
         self.running = [group for group in self.steps if group.state == "running"]
         self.held = sum(group.count for group in self.steps if group.reason in HOLDS)
         needs = [group.least_reserved for group in self.steps if group.reason == "budget"]
-        self.short_of = min(needs) if needs and min(needs) > (self.left or 0) else None
+        short = needs and self.left is not None and min(needs) > self.left
+        self.short_of = min(needs) if short else None
 
     @cached_property
     def state(self) -> State:
@@ -147,9 +157,15 @@ class Progress:
         if self._waiting("budget"):
             spent = self.short_of and not has_room(self._tx, batch, self.tally)
             return "out_of_budget" if spent else "running"
-        return (
-            "waiting" if self.tally.started == batch.total or self.options.rehearsal else "running"
-        )
+        idle = self.tally.started == batch.total or self.options.rehearsal or self._keeps_the_rest
+        return "waiting" if idle else "running"
+
+    @cached_property
+    def _keeps_the_rest(self) -> bool:
+        """Whether no row may start, because those that are held need the money."""
+        pending = self.tally.started < self.batch.total and not self.options.rehearsal
+        keeps = pending and self.held and self.left is not None and is_stalled(self.steps)
+        return bool(keeps) and not has_room(self._tx, self.batch, self.tally)
 
     def status(self) -> BatchStatus:
         batch, tally = self.batch, self.tally
@@ -190,6 +206,7 @@ class Progress:
             ),
             saved_by_caching_usd=usd(tally.saved),
             budget_usd=None if batch.budget is None else usd(batch.budget),
+            caps=self.caps,
             quota=self._quota_use(),
             created_at=batch.created_at,
             idle_seconds=self._idle_seconds,
@@ -229,6 +246,12 @@ class Progress:
     def _calls_to_redo(self) -> bool:
         return self.batch.state == "paused" and bool(streaks.to_redo(self._tx, self.batch.id))
 
+    @property
+    def _ceiling(self) -> str:
+        budget = None if self.batch.budget is None else usd(self.batch.budget)
+        cap = tightest(self.caps, budget, usd(self.tally.spent))
+        return cap.title if cap else "budget"
+
     def _waiting(self, reason: Reason) -> list[StepGroup]:
         return [group for group in self.steps if group.reason == reason]
 
@@ -242,7 +265,7 @@ class Progress:
             verdict = "is spent" if state == "out_of_budget" else "is too low for some rows"
             verdict = verdict if self.tally.spent else "is too low for one call"
             yield (
-                f"The budget {verdict}: {dollars(max(0, self.left or 0))} is left, "
+                f"The {self._ceiling} {verdict}: {dollars(max(0, self.left or 0))} is left, "
                 f"and the next call could cost {dollars(self.short_of)}."
             )
         if self.held:
@@ -251,6 +274,11 @@ class Progress:
         if following := self.tally.following:
             names = ", ".join(each.batch.name for each in self.siblings) or "another batch"
             yield f"{'1 row goes' if following == 1 else f'{following:,} rows go'} on in {names}."
+        if self._keeps_the_rest:
+            yield (
+                f"The {dollars(max(0, self.left or 0))} left of the {self._ceiling} is kept for "
+                "finishing the held rows, so no others start until they have."
+            )
         if self.options.rehearsal:
             yield "Only a pilot has been run."
         if state == "running" and batch.state == "active":
@@ -275,23 +303,18 @@ class Progress:
         for quota in throttled:
             yield _HELD_BACK[quota.held_back_by].format(quota.model)
         if in_waves := sum(group.count for group in self._waiting("wave")):
-            yield f"{in_waves:,} calls are in Message Batches, which can take up to 24 hours."
+            yield f"{in_waves:,} calls are in the provider's batches, which can take a day."
         if backing_off := sum(group.count for group in self._waiting("backoff")):
             cause = reports.latest_note(self._tx, batch.id, "backoff")
             yield f"{backing_off:,} steps are waiting to try again after: {cause}"
         calls = [group for group in self.running if group.reserved]
-        if (
-            batch.budget is not None
-            and calls
-            and not throttled
-            and self.tally.started < batch.total
-        ):
+        if self.left is not None and calls and not throttled and self.tally.started < batch.total:
             each = sum(group.reserved for group in calls) // sum(group.count for group in calls)
             capacity = sum(worker.offer.concurrency for worker in self.serving)
-            if affordable(batch.budget, self.tally, each) < capacity:
+            if min(affordable(self.left, self.tally, each), EXPOSURE * self.left / each) < capacity:
                 yield (
                     f"Reservations limit the pace: each call sets aside {dollars(each)} of the "
-                    "budget. A higher --budget or a lower max_tokens lets more run at once."
+                    f"{self._ceiling}. With a higher one, more run at once."
                 )
 
     def _misfits(self) -> Iterator[str]:

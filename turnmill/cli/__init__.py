@@ -10,6 +10,7 @@ import typer
 from turnmill.cli import (
     approvals,
     ask,
+    cap,
     control,
     demo,
     estimate,
@@ -41,6 +42,7 @@ for module in (
     worker,
     status,
     control,
+    cap,
     approvals,
     eval,
     memory,

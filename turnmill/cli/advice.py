@@ -35,6 +35,10 @@ def next_command(
 ) -> str:
     """`run` holds the arguments of the command that did the work, if it was this one."""
     name = shlex.quote(status.name)
+    if status.state == "out_of_budget" and (cap := status.tightest_cap):
+        whose = f" --agent {shlex.quote(cap.agent)}" if cap.agent else ""
+        higher = f"turnmill cap {math.ceil(2 * max(cap.cap_usd, cap.used_usd))}{whose}"
+        return higher + (f" && {repeated(run)}" if run else "")
     if status.state == "out_of_budget":
         budget = math.ceil(2 * (status.budget_usd or 1))
         return repeated(run, budget) if run else f"turnmill resume {name} --budget {budget}"

@@ -64,7 +64,8 @@ Rpm = Annotated[int | None, Option(metavar="N", help="At most N requests a minut
 InputTpm = Annotated[int | None, Option(metavar="N", help="At most N input tokens a minute.")]
 OutputTpm = Annotated[int | None, Option(metavar="N", help="At most N output tokens a minute.")]
 Economy = Annotated[
-    bool, Option("--economy", help="Use Message Batches: half price, and up to a day a turn.")
+    bool,
+    Option("--economy", help="Use the provider's batch API: half price, and up to a day a turn."),
 ]
 Notify = Annotated[
     str | None,

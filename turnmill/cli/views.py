@@ -107,6 +107,9 @@ def _entries(status: BatchStatus) -> Iterator[Entry]:
     if status.saved_by_caching_usd > 0:
         cost += f"; caching saved {money(status.saved_by_caching_usd)}"
     yield Entry("Cost", Text(cost))
+    for cap in status.caps:
+        use = f"{money(cap.used_usd)} of the {money(cap.cap_usd)} {cap.title}"
+        yield Entry("Month", Text(use))
     calls = f"{status.model_calls:,} to the model, {status.tool_calls:,} to tools"
     if status.tool_errors:
         calls += f" ({status.tool_errors:,} failed)"

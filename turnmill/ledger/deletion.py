@@ -47,8 +47,9 @@ def _sweep(database: Database, agent: str) -> None:
 def _doom(tx: Transaction, id: int) -> str:
     batch = batches.get(tx, id, lock=True)
     control.cancel(tx, id)
-    tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))
+    # The calls in flight are read from their steps.
     caps.close_month(tx, id)
+    tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))
     batches.amend(tx, id, state="deleting", name=f"~{batch.token}")
     return batch.agent
 

@@ -386,7 +386,7 @@ class QuotaRow(LedgerModel, table=True):
 
 
 class WaveRow(LedgerModel, table=True):
-    """A Message Batch. It is written before it is created, and has no `remote_id` until after."""
+    """A provider's batch. It is written before it is created, and gets its `remote_id` after."""
 
     __tablename__ = "turnmill_waves"
     id: str = key()

@@ -63,6 +63,7 @@ class Memory:
         self._namespace = Prompt(namespace, "a memory's namespace")
         self._shared = [shared] if isinstance(shared, str) else list(shared)
         self._top, self._min_score, self._embedder = top, min_score, embedder
+        self.paid_embedder = Embedder(embedder).remote
         self.columns = self._namespace.fields
         template = namespace if isinstance(namespace, str) else None
         self.shape = [template, self._shared, Embedder(embedder).name]

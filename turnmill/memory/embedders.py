@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tenacity
+from msgspec import Struct
 
 from turnmill import codec
 from turnmill.errors import DefinitionError, ServerError
 from turnmill.ledger.memories import Vectors
-from turnmill.providers import Client, Model, ProviderError
+from turnmill.providers import Client, Model, ProviderError, Usage
+from turnmill.providers.charges import TRIES, charges
+from turnmill.providers.exchange import Count
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -33,16 +36,19 @@ class Embedder:
             raise DefinitionError(
                 f"{self.name!r} is not an embedding model. Start its name with local: or openai:."
             )
-        self._remote = None
+        self.remote = None
+        # Taken here, because the threads that embed do not share their caller's context.
+        self._charges = charges.get()
         if not self.name.startswith(_LOCAL):
-            self._remote = source if isinstance(source, Model) else Model(source)
+            self.remote = source if isinstance(source, Model) else Model(source)
 
     def embed(self, texts: Sequence[str], *, query: bool = False) -> Vectors:
         texts = [codec.printable(text) for text in texts]
-        if self._remote:
+        if self.remote:
+            made = [] if self._charges is None else self._charges
             # On a thread of its own, since the caller's may have a running loop, as in a notebook.
             with ThreadPoolExecutor(1) as pool:
-                found = pool.submit(asyncio.run, _fetch(self._remote, texts)).result()
+                found = pool.submit(asyncio.run, _fetch(self.remote, texts, made)).result()
         else:
             with _loading:
                 model = _load(self.name.removeprefix(_LOCAL))
@@ -72,18 +78,17 @@ def _load(name: str) -> "TextEmbedding":
         raise DefinitionError(f"The embedding model {name} cannot be loaded: {error}") from None
 
 
-async def _fetch(model: Model, texts: list[str]) -> list[Any]:
+async def _fetch(model: Model, texts: list[str], made: list[Usage | None]) -> list[Any]:
     client = Client(model, connections=1)
     body = {**model.options, "model": model.id, "input": texts, "encoding_format": "float"}
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(_passes),
         wait=tenacity.wait_random_exponential(0.5),
-        stop=tenacity.stop_after_attempt(5),
+        stop=tenacity.stop_after_attempt(TRIES),
         reraise=True,
     )
     try:
-        deadline = model.timeout or _DEADLINE
-        reply = codec.loads(await retrying(client.post, "/embeddings", codec.dumps(body), deadline))
+        reply: Any = await retrying(_post, client, codec.dumps(body), made)
         return [each["embedding"] for each in sorted(reply["data"], key=lambda e: e["index"])]
     except ProviderError as error:
         raise ServerError(f"{model.name} could not embed: {error}") from None
@@ -91,6 +96,29 @@ async def _fetch(model: Model, texts: list[str]) -> list[Any]:
         raise ServerError(f"{model.name} did not answer in OpenAI's embeddings format.") from None
     finally:
         await client.close()
+
+
+async def _post(client: Client, body: bytes, made: list[Usage | None]) -> Any:
+    """Every try that may have been billed is added to those `made`."""
+    try:
+        raw = await client.post("/embeddings", body, client.model.timeout or _DEADLINE)
+    except ProviderError as error:
+        made += [None] * error.maybe_billed
+        raise
+    try:
+        counted = codec.decode(raw, _Embedded).usage.prompt_tokens
+    except ValueError:
+        counted = None
+    made.append(Usage(counted) if counted else None)
+    return codec.loads(raw)
+
+
+class _Counts(Struct):
+    prompt_tokens: Count = None
+
+
+class _Embedded(Struct):
+    usage: _Counts
 
 
 def _passes(error: BaseException) -> bool:

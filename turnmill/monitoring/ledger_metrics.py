@@ -6,6 +6,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from turnmill.api.caps import read_caps
 from turnmill.api.deployment import Deployment
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.ledger import batches, leases
@@ -41,6 +42,8 @@ class _Gauges:
             "startable_steps", "Steps that could be in flight, given workers.", ["agent", "queue"]
         )
         self.quota = fleet("quota_used_ratio", "Share of a rate limit in use.", ["model", "limit"])
+        self.cap = fleet("cap_dollars", "A monthly cap. That on all agents has no name.", ["agent"])
+        self.cap_used = fleet("cap_used_ratio", "Share of it billed or possibly lost.", ["agent"])
 
         def batch(name: str, meaning: str, *labels: str) -> Gauge:
             return fleet(f"batch_{name}", meaning, ["batch", "agent", *labels])
@@ -63,6 +66,9 @@ class _Gauges:
         alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.workers.set(len(alive))
         self.slots.set(sum(worker.offer.concurrency for worker in alive))
+        for cap in read_caps(tx):
+            self.cap.labels(cap.agent or "").set(cap.cap_usd)
+            self.cap_used.labels(cap.agent or "").set(cap.used_usd / cap.cap_usd)
         listed = batches.listed(tx)
         active = [batch for batch in listed if batch.state == "active"]
         paused = [batch for batch in listed if batch.state == "paused"]

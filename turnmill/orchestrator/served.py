@@ -59,6 +59,13 @@ class ServedBatch:
         }
         reruns = (path for path, member in self.members.items() if member.reruns)
         self.lineup = Lineup(frozenset(self.tools), frozenset(reruns))
+        # The tools of memories whose embeddings are paid for, with the model and its prices.
+        self.embedders = {
+            f"{path}/{name}": (model, definition.tariff(model))
+            for path, member in self.members.items()
+            if (memory := member.memory) and (model := memory.paid_embedder)
+            for name in (*memory.steps, *(tool.name for tool in memory.tools))
+        }
         self.pace = Pace()
         self.bindings = {
             path: ModelBinding(m.setup, definition.tariff(m.setup.model), batch.options, self.pace)

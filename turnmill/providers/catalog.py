@@ -33,7 +33,9 @@ def _find(vendor: str, name: str, endpoint: str | None) -> CatalogEntry | None:
     except LookupError:
         # An unknown host can serve a closed model only as a gateway to its maker. What it charges
         # for open weights is anyone's guess.
-        if not name.startswith(("claude", "gpt-", "o1", "o3", "o4")) or name.startswith("gpt-oss"):
+        if not name.startswith(
+            ("claude", "gpt-", "o1", "o3", "o4", "text-embedding-3")
+        ) or name.startswith("gpt-oss"):
             return None
         maker = "anthropic" if name.startswith("claude") else "openai"
         provider = snapshot.find_provider(None, maker, None)

@@ -47,7 +47,8 @@ def _set_pace(served: ServedBatch, left: int | None, capacity: int) -> None:
     pace.calls = max(1, min(most, window.unfinished(batch, served.tally)))
     aim = _WAVE_AIM if economy else _AIM
     pace.money = None if left is None else int(aim * left / pace.calls)
-    pace.progress = served.tally.ended / batch.total
+    kept = served.tally.kept
+    pace.progress = max(0, served.tally.ended - kept) / max(1, batch.total - kept)
 
 
 def _has_room_if_stalled(tx: Transaction, served: ServedBatch) -> bool | None:

@@ -41,26 +41,33 @@ def first_reservation(definition: Definition, options: BatchOptions) -> int:
 
 
 def affordable(left: int, tally: Tally, reservation: int, in_full: int = 0) -> int:
-    """How many rows the money `left` can see through to their end, but at least one.
+    """How many rows the money `left` can see through to their end, beside those that are held.
 
     The window narrows as the money runs out, so the last of it goes to finishing started rows.
     Calls reserve about `reservation`, and `in_full` after a reply has been cut.
     """
     in_full = max(in_full, reservation)
-    spare = left - (in_full - reservation)
-    return max(1, spare // max(1, reservation + _row_cost(tally, reservation)))
+    each_held = to_finish(tally, in_full) if tally.waiting else 0
+    spare = left - tally.waiting * each_held - (in_full - reservation)
+    rows = spare // max(1, reservation + max(each_held, _row_cost(tally, reservation)))
+    # With none held, one row always goes on, to the call that the money does not cover.
+    return max(rows, 0 if tally.waiting else 1)
+
+
+def to_finish(tally: Tally, in_full: int) -> int:
+    """What a held row keeps: a whole row's cost or, until that is known, a call at its worst."""
+    call = tally.spent // max(1, tally.model_calls)
+    return max(2 * call, tally.sampled_cost // tally.sampled) if tally.sampled else call + in_full
 
 
 def _row_cost(tally: Tally, reservation: int) -> int:
+    ended, started = tally.ended - tally.kept, tally.started - tally.kept
+    if tally.sampled and not tally.unpriced:
+        # Short rows end first, and failed ones may have cost more than any answer.
+        return 3 * max(tally.sampled_cost // tally.sampled, tally.cost // max(1, started)) // 2
     # Where a server reports no usage, all that a row costs is booked as lost.
-    if tally.unpriced and tally.ended:
-        return tally.spent // tally.ended
-    if not tally.sampled:
-        return (
-            tally.cost // tally.ended if tally.cost and tally.ended else _FIRST_GUESS * reservation
-        )
-    # Short rows end first, and failed ones may have cost more than any answer.
-    return 3 * max(tally.sampled_cost // tally.sampled, tally.cost // max(1, tally.started)) // 2
+    typical = tally.spent if tally.unpriced else tally.cost
+    return typical // ended if typical and ended > 0 else _FIRST_GUESS * reservation
 
 
 def unfinished(batch: StoredBatch, tally: Tally) -> int:

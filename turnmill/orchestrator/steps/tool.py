@@ -15,6 +15,7 @@ from turnmill.ledger.session import Session
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.work import Commit, Failure, StoredStep, Take, Wait, Work
 from turnmill.orchestrator import retries
+from turnmill.orchestrator.budget.embeddings import Payment, paying
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.approval import approval_hold
@@ -35,26 +36,47 @@ async def call_tool(
 ) -> bool:
     tool = served.tools[name]
     seen, intent = None, intent_of(served, tool)
-    if tool.approval or tool.once_per or has_fleet_limits(tool) or served.batch.options.rehearsal:
+    screened = tool.approval or tool.once_per or served.batch.options.rehearsal
+    if screened or has_fleet_limits(tool) or name in served.embedders:
         # Decided before the claim, because a claim records that the call has started.
         if not (look := await runtime.session.take(Take(id))):
             return False
         seen, intent = look.step, intent_of(served, tool, look.step)
         if held := await _hold(runtime, served, tool, seen, intent):
             return await runtime.commit(served, held)
+    take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
+    take.repeatable, take.intent = tool.read_only or tool.idempotent, intent
+    if not (seen and name in served.embedders):
+        return await _through_gate(runtime, served, tool, take, seen, crashes)
+    async with paying(runtime, served, seen, take) as payment:
+        return bool(payment) and await _through_gate(
+            runtime, served, tool, take, seen, crashes, payment
+        )
 
+
+async def _through_gate(
+    runtime: Runtime,
+    served: ServedBatch,
+    tool: Tool,
+    take: Take,
+    seen: StoredStep | None,
+    crashes: int,
+    payment: Payment | None = None,
+) -> bool:
     gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(crashes)
     with ExitStack() as until_committed:
-        await gate.enter(id)
+        await gate.enter(take.id)
         try:
-            take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
-            take.repeatable, take.intent = tool.read_only or tool.idempotent, intent
             if not (work := await gate.claim(take, seen, slot)):
                 return False
             until_committed.callback(slot.give)
+            if payment:
+                payment.begin()
             if not await _still_ours(runtime, work):
                 return False
             commit = instead_of_running(work) or await _run(runtime, served, tool, work)
+            if payment:
+                payment.book(commit)
         finally:
             gate.leave()
         return await runtime.commit(served, commit)

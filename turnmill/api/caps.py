@@ -1,0 +1,70 @@
+"""Ceilings on what the ledger, or one agent, spends in each calendar month."""
+
+from msgspec import Struct
+
+from turnmill.api.budgets import check_amount
+from turnmill.api.deployment import Deployment
+from turnmill.errors import InputError
+from turnmill.ledger import batches
+from turnmill.ledger import caps as stored
+from turnmill.ledger.caps import EVERY_AGENT, StoredCap
+from turnmill.ledger.transaction import Transaction
+from turnmill.money import usd
+
+
+class Cap(Struct):
+    """A cap on one `agent`, or with None on all together, and its use in `month`, by UTC.
+
+    `used_usd` is what was billed or possibly lost, in batches that were deleted too.
+    """
+
+    agent: str | None
+    month: str
+    cap_usd: float
+    used_usd: float
+
+    @property
+    def left_usd(self) -> float:
+        return self.cap_usd - self.used_usd
+
+    @property
+    def title(self) -> str:
+        return f"monthly cap on {self.agent or 'all agents'}"
+
+
+def set_cap(
+    cap: float | None, *, agent: str | None = None, deployment: Deployment | None = None
+) -> None:
+    """Limit each month's bill, in dollars, across all batches or one agent's. None lifts it."""
+    amount = None if cap is None else check_amount("cap", cap)
+    if agent is not None and not (agent.strip() and agent.isprintable()):
+        raise InputError(f"{agent!r} is not an agent's name. Leave it out for a cap on all agents.")
+    database = (deployment or Deployment.from_environment()).database
+    database.write(stored.set_cap, agent or EVERY_AGENT, amount)
+
+
+def list_caps(deployment: Deployment | None = None) -> list[Cap]:
+    deployment = deployment or Deployment.from_environment()
+    return deployment.database.read(read_caps) if deployment.has_ledger else []
+
+
+def read_caps(tx: Transaction, agent: str | None = None) -> list[Cap]:
+    """Every cap, or those that an agent's batches are under."""
+    found = stored.every(tx) if agent is None else stored.covering(tx, agent)
+    return [_with_use(tx, cap) for cap in found]
+
+
+def tightest(caps: list[Cap], budget: float | None, spent: float) -> Cap | None:
+    """The cap that leaves least, unless a budget leaves less."""
+    cap = min(caps, key=lambda cap: cap.left_usd, default=None)
+    return cap if cap and (budget is None or cap.left_usd < budget - spent) else None
+
+
+def _with_use(tx: Transaction, cap: StoredCap) -> Cap:
+    used = cap.amount - stored.funds(tx, cap).left
+    return Cap(cap.agent or None, stored.month(tx), usd(cap.amount), usd(used))
+
+
+def has_batches(agent: str) -> bool:
+    listed = Deployment.from_environment().database.read(batches.listed)
+    return any(batch.agent == agent for batch in listed)
