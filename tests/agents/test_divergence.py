@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from turnmill.agents.divergence import Difference, divergence
-from turnmill.agents.moves import Ask, Call, Delegate, Finish, Opening, Reopen
+from turnmill.agents.grouping import groups
+from turnmill.agents.moves import Ask, Call, Delegate, Finish, Opening, Recorded, Reopen
 
 ASK, END = Ask((), 0), Finish("done")
 A, B, C = (Call("pay", {"to": name}) for name in "abc")
@@ -75,3 +76,18 @@ def test_a_move_that_agrees_makes_no_call_of_a_later_turn(move, records, gaps):
     if divergence(move, dict(enumerate(first)), later, gaps=gaps) is None:
         assert move[: len(first)] == first
         assert not any(call in later for call in move[len(first) :])
+
+
+tools = st.sampled_from("xyz")
+
+
+@given(st.lists(tools, min_size=1, max_size=6), st.sets(tools), st.sets(tools), st.integers(1, 6))
+def test_calls_are_grouped_as_they_were_whichever_tools_are_sequential_now(names, then, now, made):
+    moves = [Call(name, {"n": number}) for number, name in enumerate(names)]
+    before = groups(moves, then, Recorded(), gaps=False)[:made]
+    later = [moves[index] for [index] in before[1:]]
+    ahead = Recorded(dict(enumerate(moves[n] for n in before[0])), lambda: later)
+    after = groups(moves, now, ahead, gaps=False)
+    assert sorted(index for group in after for index in group) == [*range(len(moves))]
+    # With no later turn, the first may be extended by calls that have not been made.
+    assert after[: len(before)] == before if later else after[0][: len(before[0])] == before[0]

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 
 import turnmill
 from tests.servers import until
-from turnmill import Agent, FanOut, Pipeline, Step, ToolError, ToolPlan, tool
+from turnmill import Agent, FanOut, Pipeline, Step, Supervisor, ToolError, ToolPlan, tool
 from turnmill.api.batch import Batch
 from turnmill.guardrails import guardrail, judge
 from turnmill.orchestrator.replay_cache import ReplayCache
@@ -41,16 +41,22 @@ def payer(paid, **options):
 
 
 @pytest.mark.parametrize("sequential", [True, False])
-def test_a_batch_keeps_the_order_of_calls_that_it_began_with(stage, sequential):
+@pytest.mark.parametrize("tomorrow", [["x"], ["", "x"]])
+def test_a_run_keeps_the_order_of_calls_that_it_has_made(stage, sequential, tomorrow):
     stage.simulate([[call("pay", to=to) for to in "abc"], Fault.no_credit(), "Paid."])
     paid = Counter()
-    turnmill.run(Agent("a", tools=[payer(paid, sequential=sequential)]), ["x"])
-    batch = turnmill.run(Agent("a", tools=[payer(paid, sequential=not sequential)]), ["x"])
-    assert (batch.result(1).output, paid) == ("Paid.", Counter("abc"))
+    turnmill.run(Agent("a", tools=[payer(paid, sequential=sequential)]), ["x"], name="a")
+    batch = turnmill.run(
+        Agent("a", tools=[payer(paid, sequential=not sequential)]), tomorrow, name="a"
+    )
+    assert (batch.result(len(tomorrow)).output, paid) == ("Paid.", Counter("abc"))
 
 
-def test_a_row_whose_code_contradicts_its_records_diverges_and_can_be_restored(stage):
+@pytest.mark.parametrize("supervised", [False, True])
+def test_a_row_whose_code_contradicts_its_records_diverges_and_can_be_restored(stage, supervised):
     def script(conversation):
+        if "a" in conversation.tools:
+            return conversation.results[0].text if conversation.turn else call("a", task="x")
         if conversation.output_schema:
             return {"reason": "Hm.", "flagged": True}
         if not conversation.turn:
@@ -58,7 +64,9 @@ def test_a_row_whose_code_contradicts_its_records_diverges_and_can_be_restored(s
         return "Paid." if conversation.attempt else Fault.no_credit()
 
     def agent(action):
-        return Agent("a", tools=[payer(paid)], guardrails=[judge(on="call", action=action)])
+        guardrails = [judge(on="call", action=action)]
+        payee = Agent("a", tools=[payer(paid)], guardrails=guardrails, description="Pays.")
+        return Supervisor("boss", specialists=[payee]) if supervised else payee
 
     paid, simulator = Counter(), stage.simulate(script)
     batch = turnmill.run(agent("review"), ["x"])

@@ -58,7 +58,7 @@ def _use_tools(
     calls, guards = [agent.call_for(each) for each in wanted], agent.guards
     if guards.at["call"]:
         yield from tool_calls.screen_calls(agent, guards, calls)
-    results = yield from tool_calls.perform(agent, agent.dispatch(run, calls), talk.doubts)
+    results = yield from tool_calls.perform(agent, run, agent.dispatch(run, calls), talk.doubts)
     if guards.at["result"]:
         yield from tool_calls.screen_results(guards, calls, results)
     tool_calls.report(run, calls, results, agent.tool_output_limit)

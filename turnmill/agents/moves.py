@@ -6,7 +6,7 @@ outcomes, until it yields a move that has none yet. So a program must be a pure 
 and anything that is not (a model, a tool, a user's check) must be a move.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -55,21 +55,34 @@ class Opening(Struct, omit_defaults=True):
     reports: bool = False
 
 
+class Recorded(Struct):
+    """What is still to be played: the next turn's steps by position, and all that come later."""
+
+    turn: "Mapping[int, StepMove]" = {}
+    later: "Callable[[], Sequence[StepMove]]" = tuple
+
+
 @dataclass
 class Run:
     """What a program may know. `state` is what `Reopen` carried into the current segment.
 
-    `upcoming` is the first step of the next recorded turn, or None once the records have been
-    played. Where today's code or limits could choose otherwise, a program follows that.
+    Where today's code or limits could choose otherwise, a program follows what is recorded `ahead`.
+    It marks a move as `extensible` if other code could add steps to that move's turn.
     """
 
     stored_row: bytes
     opening: Opening
     media: list[Media]
     state: Any = None
-    upcoming: "StepMove | None" = None
+    ahead: Recorded = field(default_factory=Recorded)
+    extensible: bool = False
     # What it and its children have to report.
     observed: list[Observed] = field(default_factory=list)
+
+    @property
+    def upcoming(self) -> "StepMove | None":
+        """The first step of the next recorded turn, or None once the records have been played."""
+        return next(iter(self.ahead.turn.values()), None)
 
     @cached_property
     def row(self) -> Json:

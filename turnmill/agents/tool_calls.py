@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from turnmill.agents.conversation import shown
+from turnmill.agents.grouping import groups
 from turnmill.agents.guards import Guards, Subject
 from turnmill.agents.member import AnyAgent
 from turnmill.agents.moves import Call, Delegate, Done, Moves, Observed, Run
@@ -37,31 +38,38 @@ def screen_calls(
 
 
 def perform(
-    agent: AnyAgent[object], moves: Sequence[Call | Delegate], doubts: set[str]
+    agent: AnyAgent[object], run: Run, moves: Sequence[Call | Delegate], doubts: set[str]
 ) -> Moves[list[Done]]:
     """`doubts` holds the tools and specialists whose last call may have had its effect."""
-    results: dict[int, Done] = {}
-    for group in _groups(agent, moves):
-        if doubts:
-            results |= yield from _hold_doubted({n: moves[n] for n in group}, doubts)
-        free = [index for index in group if index not in results]
-        outcomes: list[Done] = yield [moves[index] for index in free]
-        results.update(zip(free, outcomes, strict=True))
-        if doubts or any(done.doubtful for done in outcomes):
-            doubts -= {_target(moves[n]) for n in group if results[n].ok}
-            doubts |= {_target(moves[n]) for n in group if results[n].doubtful}
+    results = (yield from _hold_delegations(moves, doubts)) if doubts else {}
+    _update(doubts, moves, results)
+    free = [index for index in range(len(moves)) if index not in results]
+    order = groups([moves[n] for n in free], agent.sequential, run.ahead, agent.leaves_gaps)
+    run.extensible = len(order) > 1
+    for group in ([free[n] for n in each] for each in order):
+        for move in (moves[index] for index in group if doubts):
+            if isinstance(move, Call) and move.tool in doubts and not move.refused:
+                move.held, move.why = "doubt", f"{DOUBT} {move.why or ''}".strip()
+        outcomes = dict(zip(group, (yield [moves[index] for index in group]), strict=True))
+        run.extensible = False
+        _update(doubts, moves, outcomes)
+        results |= outcomes
     return [results[index] for index in range(len(moves))]
 
 
-def _hold_doubted(moves: dict[int, Call | Delegate], doubts: set[str]) -> Moves[dict[int, Done]]:
-    """Returns the outcomes of the delegations that a person rejected, or supplied a result for."""
+def _update(doubts: set[str], moves: Sequence[Call | Delegate], outcomes: dict[int, Done]) -> None:
+    if doubts or any(done.doubtful for done in outcomes.values()):
+        doubts -= {_target(moves[n]) for n, done in outcomes.items() if done.ok}
+        doubts |= {_target(moves[n]) for n, done in outcomes.items() if done.doubtful}
+
+
+def _hold_delegations(moves: Sequence[Call | Delegate], doubts: set[str]) -> Moves[dict[int, Done]]:
+    """Returns the outcomes of those that a person rejected, or supplied a result for."""
     asking: dict[int, Call] = {}
-    for index, move in moves.items():
+    for index, move in enumerate(moves):
         if isinstance(move, Delegate) and move.member in doubts:
             arguments = {"specialist": move.member, "task": move.opening.text}
             asking[index] = Call(DELEGATE, arguments, held="doubt", why=DELEGATED_DOUBT)
-        elif isinstance(move, Call) and move.tool in doubts and not move.refused:
-            move.held, move.why = "doubt", f"{DOUBT} {move.why or ''}".strip()
     outcomes: list[Done] = yield [*asking.values()]
     # An approved call runs, and returns JSON's null. A person's words are text.
     return {n: done for n, done in zip(asking, outcomes, strict=True) if not done.is_json}
@@ -98,17 +106,3 @@ def report(run: Run, calls: Sequence[Call], results: Sequence[Done], limit: int)
             run.observed.append(
                 Observed(call.tool, call.arguments, shown(done, limit) + files, done.ok)
             )
-
-
-def _groups(agent: AnyAgent[object], moves: Sequence[Call | Delegate]) -> list[list[int]]:
-    """All calls at once, but for those to sequential tools, which go one after another."""
-    groups: list[list[int]] = [[]]
-    taken = False
-    for index, move in enumerate(moves):
-        sequential = isinstance(move, Call) and move.tool in agent.sequential
-        if sequential and taken:
-            groups.append([index])
-        else:
-            groups[0].append(index)
-        taken |= sequential
-    return groups

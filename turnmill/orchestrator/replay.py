@@ -17,6 +17,7 @@ from turnmill.agents.moves import (
     Finish,
     Move,
     Opening,
+    Recorded,
     Reopen,
     Run,
     StepMove,
@@ -29,6 +30,7 @@ from turnmill.tools import ToolResult
 from turnmill.tools.results import raised
 
 _SEGMENT_POSITION = -1
+_NOTHING = Recorded()
 
 
 class _RecordedTurn:
@@ -65,9 +67,11 @@ class Replay:
 
     @property
     def bookmark(self) -> Bookmark | None:
-        """None if it lacks the run's attachments, which only a model call loads."""
+        """None if it lacks the run's attachments, which only a model call loads, or if another
+        worker's code may record more for `move` than this one has made.
+        """
         whole = len(self._run.media) == len(self._run.opening.attachments)
-        return Bookmark(self._edition, self.turn) if whole else None
+        return Bookmark(self._edition, self.turn) if whole and not self._run.extensible else None
 
     def catch_up(self, records: list[Record]) -> None:
         """Play what has been recorded since `move` was committed."""
@@ -152,6 +156,13 @@ class Replay:
             if crashed:
                 self.move = Finish(None, "crashed", crashed[0].text, [c.place for c in crashed])
                 return False
+            lost = [done for done in outcome if done.error_kind == "diverged"]
+            # Its team must not take that for an ordinary failure, and have the work done again.
+            if lost and not self._later_moves():
+                member = turn.records[lost[0].place[1]].name.rpartition("/")[2]
+                why, places = f"{member}: {lost[0].text}", [done.place for done in lost]
+                self.move = Finish(None, "diverged", why, places)
+                return False
         del self._recorded[self.turn]
         self.turn += 1
         self._resume(outcome)
@@ -178,7 +189,7 @@ class Replay:
 
     def _resume(self, outcome: object) -> None:
         upcoming = self._recorded.get(self.turn)
-        self._run.upcoming = next(iter(upcoming.moves.values())) if upcoming else None
+        self._run.ahead = Recorded(upcoming.moves, self._later_moves) if upcoming else _NOTHING
         try:
             self.move = self._program.send(outcome)
         except StopIteration as stop:

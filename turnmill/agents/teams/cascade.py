@@ -15,8 +15,6 @@ from turnmill.tools import Tool
 from turnmill.tools.signatures import is_async
 
 _ACCEPT = "team:accept"
-# The next stage would go round a guardrail, or go on from records that its code contradicts.
-_FINAL = ("blocked", "diverged")
 
 
 class Cascade(Team[OutputT]):
@@ -61,7 +59,7 @@ class Cascade(Team[OutputT]):
     def play(self, run: Run) -> Program:
         for stage in self.stages[:-1]:
             done = yield from self._try(run, stage, reports=True)
-            if done.error_kind in _FINAL:
+            if done.error_kind == "blocked":  # The next stage would go round the guardrail.
                 raise failure([(stage, done)])
             if done.ok and (yield from self._accepts(stage, done)):
                 return Finish(self._trimmed(stage, done.value))

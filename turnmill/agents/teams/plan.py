@@ -103,7 +103,7 @@ class ToolPlan(Team[Any]):
     def _call(self, run: Run, group: list[str], scope: Json) -> Moves[Json]:
         calls = [Call(self.steps[key].tool.name, self._arguments[key].fill(scope)) for key in group]
         yield from tool_calls.screen_calls(self, self.guards, calls, fatal=True)
-        results = yield from tool_calls.perform(self, calls, set())
+        results = yield from tool_calls.perform(self, run, calls, set())
         if failed := {key: done for key, done in zip(group, results, strict=True) if not done.ok}:
             key, first = next(iter(failed.items()))
             # The error has been through no check, so a guarded plan leaves it in the transcript.
