@@ -1,13 +1,14 @@
 """The errors that users see as a message and never as a traceback."""
 
 from turnmill.redaction import redact
+from turnmill.wording import for_caller
 
 
 class TurnmillError(Exception):
     """Something the user can put right. The message names the thing, the cause and the way out."""
 
     def __str__(self) -> str:
-        return redact(super().__str__())
+        return for_caller(redact(super().__str__()))
 
 
 class DefinitionError(TurnmillError):

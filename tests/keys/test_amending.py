@@ -23,7 +23,7 @@ HELD = {"approval": True}
 def test_a_changed_agent_is_named_and_refused(desk, name, edit, words):
     desk.run(ROWS, "monday")
     desk.paid_for()
-    with pytest.raises(InputError, match=f"{words}.*--keep-results.*--new"):
+    with pytest.raises(InputError, match=f"{words}.*keep_results=True.*new=True"):
         desk.run(ROWS, name, desk.agent(**edit))
     assert (desk.paid_for(), len(turnmill.list_batches())) == ([], 1)
 

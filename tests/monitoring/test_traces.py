@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import turnmill
+from tests.console import desk
 from tests.servers import until
 from turnmill import Agent, Pipeline, telemetry, tool
 from turnmill.simulator import Fault, call
@@ -116,8 +117,8 @@ def test_a_row_is_one_whole_trace_across_workers_a_kill_and_an_approval(stage, r
     turns = [call("look_up", customer="private name"), call("refund"), "private answer"]
     stage.simulate(lambda conversation: turns[conversation.turn])
     stage.write("agent.py", AGENT)
-    os.environ["TURNMILL_LEASE_SECONDS"] = "3"
-    first, second = stage.worker(), None
+    stage.shorten_lease()
+    first = stage.worker()
     os.environ["TRACEPARENT"] = SUBMITTER
     stage.cli("submit", "agent.py", stage.rows(["private prompt"]))
     del os.environ["TRACEPARENT"]
@@ -230,3 +231,14 @@ def test_nothing_is_kept_or_sent_while_tracing_is_off(stage, receiver, applicati
         turnmill.run(Agent("a"), ["first"])
     turnmill.run(Agent("b"), ["second"])
     assert [outline(spans)[0] for spans in receiver.traces()] == ["invoke_agent b"]
+
+
+def test_a_row_links_to_the_request_that_submitted_it(stage, receiver, application):
+    application()
+    stage.simulate("Done.")
+    with desk.serving(Agent("a")) as console:
+        body, headers = {"agent": "a", "rows": ["Go."]}, {"traceparent": SUBMITTER}
+        console.api.post("/api/batches", json=body, headers=headers).raise_for_status()
+        until(receiver.traces)
+    [spans] = receiver.traces()
+    assert named(spans, "invoke_agent")[0].links[0].span_id.hex() in SUBMITTER

@@ -16,6 +16,7 @@ from turnmill.api.submission import Confirm, Confirmation, Source, Submitted
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches, hosting
 from turnmill.providers import require_key, schema_problems
+from turnmill.wording import for_caller
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def submit(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
         Deployment.from_environment(), agent, rows, options, without_a_terminal(options)
     )
     for note in made.notes:
-        log.warning("%s", note)
+        log.warning("%s", for_caller(note))
     if made.counts:
         log.info("%s", made.counts.describe())
     batch.start()

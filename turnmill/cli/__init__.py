@@ -25,6 +25,7 @@ from turnmill.cli import (
 from turnmill.errors import DiskFull, TurnmillError
 from turnmill.heap import collect_less_often
 from turnmill.redaction import redact, redact_tracebacks
+from turnmill.wording import in_a_terminal
 
 app = typer.Typer(
     help="Run a tool-using LLM agent over every row of a file, on a laptop or a fleet.",
@@ -69,6 +70,7 @@ def _options(
     pass
 
 
+@in_a_terminal()
 def main() -> None:
     collect_less_often()
     redact_tracebacks()

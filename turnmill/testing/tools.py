@@ -9,7 +9,7 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.codec import Json
 from turnmill.media import Media
-from turnmill.tools import Tool, ToolContext, ToolError
+from turnmill.tools import Tool, ToolContext, ToolError, Tools
 from turnmill.tools.loops import run_alone
 
 
@@ -23,8 +23,9 @@ class Called(Struct):
     needs_approval: bool = False
 
 
-def call_tool(tool: Tool, arguments: Json, context: ToolContext | None = None) -> Called:
+def call_tool(tool: Tools, arguments: Json, context: ToolContext | None = None) -> Called:
     """Validate the arguments and run the tool, for real, whether or not it needs approval."""
+    tool = tool if isinstance(tool, Tool) else Tool(tool)  # type: ignore[arg-type]
     try:
         # A model's arguments arrive as JSON.
         bound = tool.bind(codec.loads(codec.dumps(arguments)))
