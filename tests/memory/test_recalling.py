@@ -98,3 +98,12 @@ def test_each_finished_exchange_is_stored_as_it_was_released(stage, guardrails):
     found = MemoryStore().search("refunds", namespaces=["customer-1", "customer-2"])
     exchange = f"Asked: Who handles refunds?\nAnswered: {done.output}"
     assert [match.text for match in found] == [exchange, "She has a cat."]
+
+
+def test_an_estimate_stores_no_exchange_and_prices_no_call_for_it(stage):
+    stage.simulate("Done.")
+    agent, rows = Agent("a", memory=Memory(recall=False, store_exchanges=True)), ["a", "b"]
+    expected = turnmill.estimate(agent, rows, pilot=2).cost_usd.likely
+    assert MemoryStore().namespaces() == []
+    assert sum(r.cost_usd for r in turnmill.run(agent, rows).results()) == pytest.approx(expected)
+    assert len(MemoryStore().search("Done.")) == 2

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from msgspec import Struct
 
 from turnmill.agents.member import AnyAgent
+from turnmill.agents.recall import STORE
 from turnmill.agents.teams.cascade import Cascade
 from turnmill.api import entry, pace
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
@@ -187,11 +188,16 @@ def _weigh(
     return stories, found
 
 
+def _is_cut_short(story: Transcript) -> bool:
+    """One that only waits to store its exchange has its answer."""
+    return story.result.status == "waiting" and story.steps[-1].name != STORE
+
+
 def _measure(story: Transcript) -> dict[str, float]:
     """A row's cost, time, and use of each model's limits."""
     calls = [step for step in _all_steps(story.steps) if step.kind == "infer" and step.started_at]
     # A row that is held at a tool has at least one more call to make, much like its last.
-    calls += calls[-1:] if story.result.status == "waiting" else []
+    calls += calls[-1:] if _is_cut_short(story) else []
     found: dict[str, float] = defaultdict(float)
     tools = [step for step in _all_steps(story.steps) if step.kind == "tool"]
     found["seconds"] = sum(step.seconds or 0 for step in (*calls, *tools))
@@ -239,7 +245,7 @@ def _all_steps(steps: list[TranscriptStep]) -> Iterator[TranscriptStep]:
 def _notes(status: BatchStatus, stories: list[Transcript]) -> Iterator[str]:
     if status.came_as and (unfinished := status.came_as.unfinished):
         yield f"{unfinished:,} rows that have started go on where they are, and are not priced."
-    if held := sum(story.result.status == "waiting" for story in stories):
+    if held := sum(map(_is_cut_short, stories)):
         yield (
             f"{held:,} of the {len(stories):,} pilot rows stopped at a tool that is not "
             "read-only. One more model call is counted for each, so rows that need several will "
