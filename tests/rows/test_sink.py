@@ -194,8 +194,8 @@ def test_a_mistake_is_refused_before_a_batch_exists(stage, model, options, messa
     assert turnmill.list_batches() == []
 
 
-def test_rows_arrive_as_they_end_and_a_kill_doubles_none(stage, shop):
-    hold = Hold()
+def test_rows_arrive_as_they_end_and_a_kill_doubles_none(stage, postgres_url):
+    shop, hold = Shop(postgres_url), Hold()
     stage.write("agent.py", AGENT)
     model = stage.simulate(holding(hold))
     run = "run", "agent.py", stage.rows(ROWS), "-o", shop.url, "--into", "answers"
@@ -259,3 +259,23 @@ def test_writers_at_once_through_a_pooler_add_each_key_once(postgres, postgres_u
         url = postgres_url.replace(postgres.url, pooler.url)
         assert [*pool.map(lambda _: batch.export(url, into="out.answers"), range(4))] == [20] * 4
     assert shop("SELECT count(*) FROM out.answers") == [(20,)]
+
+
+def test_a_tables_own_types_are_filled(stage, postgres_url):
+    shop, key = Shop(postgres_url), "00000000-0000-0000-0000-000000000007"
+    shop(
+        "CREATE TYPE mood AS ENUM ('low', 'high')",
+        "CREATE TABLE answers (id uuid, mood mood, tags text[], price numeric(5, 2), doc jsonb,"
+        " short varchar(2))",
+    )
+    answer = {"mood": "low", "tags": ["a"], "price": 1.1, "doc": "text"}
+    stage.simulate(lambda asked: answer | {"short": asked.prompt})
+    fields = {name: (type(value), ...) for name, value in (answer | {"short": ""}).items()}
+    output = create_model("Answer", **fields | {"tags": (list[str], ...)})
+    for body in "a", "ok":
+        judged([{"id": key, "body": body}], output).export(shop.url, into="answers")
+    with pytest.raises(InputError, match="too long"):
+        judged([{"id": key, "body": "long"}], output).export(shop.url, into="answers")
+    assert shop("SELECT id::text, mood, tags, price::text, doc, short FROM answers") == [
+        (key, "low", ["a"], "1.10", "text", "ok")
+    ]

@@ -22,7 +22,8 @@ from turnmill.ledger import batches, exports
 from turnmill.ledger.database import Database
 from turnmill.rows import Destination, Result, find_column
 from turnmill.rows.databases import Unreachable
-from turnmill.rows.sink import Record, TableSink
+from turnmill.rows.sink import TableSink
+from turnmill.rows.sql_writes import Record
 from turnmill.rows.table import FieldPath
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 # Seconds to wait for the table's database, once there is nothing else to wait for.
 PATIENCE = 60.0
 _LOOK_EVERY = 0.5
+# A look has a fixed cost, so a fast batch gets fewer, with more rows in each.
+_LOOK_EVERY_WHEN_BUSY, _BUSY_ROWS = 3.0, 50
 # A cancelled row has no result, and must not wipe the one that the table has for its key.
 _ENDED = ("succeeded", "failed")
 
@@ -88,10 +91,12 @@ class TableExport:
 
     def _keep_up(self) -> None:
         id, endings, retrying = self._batch.id, Endings(self._batch.id), self._retrying(math.inf)
-        while not self._stopped.wait(_LOOK_EVERY):
+        pause = _LOOK_EVERY
+        while not self._stopped.wait(pause):
             try:
-                found = results.read(self._database, id, self._database.read(endings.since))
-                for chunk in self._chunks(found):
+                ended = self._database.read(endings.since)
+                pause = _LOOK_EVERY_WHEN_BUSY if len(ended) >= _BUSY_ROWS else _LOOK_EVERY
+                for chunk in self._chunks(results.read(self._database, id, ended)):
                     if (
                         self._stopped.is_set()
                         or self._database.read(batches.get, id).state == "ended"

@@ -13,6 +13,7 @@ from turnmill.rows.databases import explained, open_engine
 from turnmill.rows.places import without_secrets
 from turnmill.rows.records import Result
 from turnmill.rows.sql_values import converter
+from turnmill.rows.sql_writes import Record, writes_for
 from turnmill.rows.table import OWN_COLUMNS, FieldPath, as_text, tabulate
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,6 @@ _CHUNK_ROWS = 500
 _CHUNK_CHARS = 4_000_000
 # What one row's values can cause, through a column's type or one of the user's constraints.
 _REFUSALS = (sa.exc.DataError, sa.exc.IntegrityError)
-
-Record = tuple[Any, ...]
 
 
 def check_database(url: str) -> None:
@@ -94,8 +93,7 @@ class TableSink:
         own = [sa.Column(it.name, it.type, key=f"c{n}", quote=True) for n, it in enumerate(theirs)]
         table = sa.Table(reflected.name, sa.MetaData(), *own, schema=reflected.schema, quote=True)
         self._table, self._keys = table, own[: len(self._key)]
-        matches = (it == sa.bindparam(f"k{n}", type_=it.type) for n, it in enumerate(self._keys))
-        self._update = table.update().where(*matches)
+        self._writes = writes_for(self._engine, table, len(self._key))
 
     def chunks(self, results: Iterable[Result[Any]]) -> Iterator[list[Record]]:
         """The results as the table's values, as many at a time as one transaction should take."""
@@ -141,7 +139,7 @@ class TableSink:
     def _upsert(self, connection: sa.Connection, chunk: list[Record]) -> int:
         """Returns how many rows are not there and cannot be added."""
         sql_tables.take_turn(connection, self._into)
-        width, names = len(self._key), self._table.c.keys()
+        width = len(self._key)
         keys = [record[:width] for record in chunk]
         wanted = [column.in_({key[n] for key in keys}) for n, column in enumerate(self._keys)]
         # SQLite uses no index for a list of tuples alone.
@@ -155,20 +153,14 @@ class TableSink:
             if (before := stored.get(key)) == record:
                 continue
             if before:
-                changed.append(self._changes(record))
-            elif not (
-                respelled and connection.execute(self._update, self._changes(record)).rowcount
-            ):
-                new.append(dict(zip(names, record, strict=True)))
+                changed.append(record)
+            elif not (respelled and self._writes.update(connection, [record])):
+                new.append(record)
         if changed:
-            connection.execute(self._update, changed)
+            self._writes.update(connection, changed)
         if new and not self._required:
-            connection.execute(self._table.insert(), new)
+            self._writes.insert(connection, new)
         return len(new) if self._required else 0
-
-    def _changes(self, record: Record) -> dict[str, Any]:
-        width = len(self._key)
-        return {f"{'k' if n < width else 'c'}{n}": value for n, value in enumerate(record)}
 
     def _refuse(self, problem: str) -> None:
         self._refused += 1
