@@ -1,9 +1,12 @@
+import inspect
 import json
 import os
 from pathlib import Path
 
 import pytest
 
+from turnmill.cli import ask as ask_module
+from turnmill.cli import run
 from turnmill.rows import read_rows
 
 
@@ -68,3 +71,10 @@ def test_with_a_key_only_changed_rows_are_asked_again(stage, ask):
     stage.write("sheet.csv", "ID,Body\n2,Lovely\n1,It works now\n")
     ask("Say {Body}", "--key", "ID")
     assert (answers("output"), model.stats.calls) == ([["Say Lovely"], ["Say It works now"]], 3)
+
+
+def test_ask_takes_the_options_of_run():
+    def options(command):
+        return set(inspect.signature(command).parameters)
+
+    assert options(run.run) - options(ask_module.ask) == {"agent", "flatten", "repeat_side_effects"}

@@ -38,10 +38,15 @@ def ask(
     keep_results: a.KeepResults = False,
     max_age: a.MaxAge = None,
     limit: a.Limit = None,
+    priority: a.Priority = None,
     rpm: a.Rpm = None,
     input_tpm: a.InputTpm = None,
     output_tpm: a.OutputTpm = None,
     economy: a.Economy = False,
+    notify: a.Notify = None,
+    notify_rows: a.NotifyRows = False,
+    notify_content: a.NotifyContent = False,
+    timeout: a.Timeout = None,
     concurrency: a.Concurrency = 500,
     encoding: a.Encoding = None,
     sheet: a.Sheet = None,
@@ -51,7 +56,9 @@ def ask(
 ) -> None:
     """Ask a model one question about every row. The same command again resumes."""
     from turnmill.api.questions import agent_for
+    from turnmill.cli.progress import patience
 
+    seconds = patience(timeout)
     agent = agent_for(
         prompt,
         input,
@@ -62,4 +69,4 @@ def ask(
         max_tokens=max_tokens,
     )
     to = destination(out, json, into)
-    deliver(enter(agent, input, options_in(context), to), to, json)
+    deliver(enter(agent, input, options_in(context), to), to, json, seconds)
