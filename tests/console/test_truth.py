@@ -175,3 +175,12 @@ def test_a_file_that_comes_again_or_is_unreadable_adds_nothing(ledger, console):
     assert [run["result"]["output"] for run in kept["runs"]] == ["b"]
     assert (gone["runs"], [effect["tool"] for effect in gone["effects"]]) == ([], ["refund"])
     assert "a batch that was deleted" in visitor.get("/keys?value=1").text
+
+
+def test_a_monthly_cap_is_shown_and_is_what_the_advice_raises(console):
+    assert console.api.put("/api/caps", json={"cap": 1e-6, "agent": "desk"}).status_code == 200
+    name, visitor = console.run(["say a"]), console.sign_in()[0]
+    assert "The monthly cap on desk" in words(visitor.get("/"))
+    assert "turnmill cap USD --agent desk" in words(visitor.get(f"/batches/{name}"))
+    assert console.api.put("/api/caps", json={"cap": None, "agent": "desk"}).json() == []
+    assert console.settled(name)["state"] == "finished"

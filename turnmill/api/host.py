@@ -141,6 +141,8 @@ class Host:
         if progress.serving:
             return Outlook("running")
         nobody = "Nothing is working on this batch."
+        if batch.options.trial:
+            return Outlook("stopped", f"{nobody} It runs only in its `try` or `eval` command.")
         if self.deployment.broker_url:
             start = f"Start a worker for agent {batch.agent}: turnmill worker AGENT"
             return Outlook("stopped", f"{nobody} {start}")

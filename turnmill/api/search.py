@@ -1,6 +1,7 @@
 """A page of a batch's rows: all of them, or those that meet some criteria."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from turnmill.agents.prompts import as_text
 from turnmill.api import results
 from turnmill.api.batch import Batch
 from turnmill.ledger import batches, reports, search, tallies
+from turnmill.ledger.database import Database
 from turnmill.ledger.search import Criteria as Criteria
 from turnmill.ledger.search import Span
 from turnmill.ledger.transaction import Transaction
@@ -47,11 +49,11 @@ def _hits(
 ) -> tuple[list[Result[Any]], int | None]:
     """With the row at which the next page takes over, unless there is no more."""
     database, found = batch.deployment.database, list[Result[Any]]()
-    fields = batch.definition.fields or []
+    names = [*database.read(batches.input_columns, batch.id), *(batch.definition.fields or [])]
     # A common hit fills the page from the nearest rows, which are quick to look at.
     for reach in (search.NEAR, *[len(rows)] * _MOST_ROUNDS):
         span = Span(batch.id, rows[:reach], limit + 1 if reach == search.NEAR else _AT_ONCE)
-        numbers = database.read(_candidates, span, criteria, fields)
+        numbers = _candidates(database, span, criteria, names)
         hits = (r for r in results.read(database, batch.id, numbers) if meets(r, criteria))
         found += islice(hits, limit + 1 - len(found))
         if len(found) > limit:
@@ -62,17 +64,25 @@ def _hits(
     return found, rows[0] - rows.step
 
 
-def _candidates(tx: Transaction, span: Span, criteria: Criteria, fields: list[str]) -> list[int]:
+def _candidates(database: Database, span: Span, criteria: Criteria, names: list[str]) -> list[int]:
+    """Inputs and answers lie in two tables, which are scanned at once."""
+    if not criteria.text or criteria.status == "pending":
+        return database.read(_by_outcome, span, criteria, names)
+    with ThreadPoolExecutor(1, "turnmill-search") as aside:
+        asked = aside.submit(database.read, search.by_input, span, criteria, names)
+        return span.first(database.read(_by_outcome, span, criteria, names) + asked.result())
+
+
+def _by_outcome(tx: Transaction, span: Span, criteria: Criteria, names: list[str]) -> list[int]:
     batch, status = batches.get(tx, span.batch), criteria.status
     if criteria == Criteria():
         return list(span.rows[: span.limit])
     if status in ("running", "waiting") and not criteria.needs_content:
         live = reports.open_rows(tx, batch.id).items()
         return span.first(n for n, held in live if n in span.rows and held == (status == "waiting"))
-    names, found = [*batches.input_columns(tx, batch.id), *fields], []
-    tally = tallies.totals(tx, [batch.id])[batch.id]
+    tally, found = tallies.totals(tx, [batch.id])[batch.id], []
     if not status or (status != "pending" and getattr(tally, status) + tally.following):
-        found = search.candidates(tx, span, criteria, names)
+        found = search.by_run(tx, span, criteria, names)
     unstarted = "cancelled" if batch.state == "cancelled" else "pending"
     if criteria == Criteria(text=criteria.text, status=unstarted) and tally.started < batch.total:
         late = structs.replace(span, rows=_past(span.rows, batch.admitted))

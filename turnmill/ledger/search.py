@@ -4,12 +4,12 @@ There is no index of words, which every commit would have to keep. A search scan
 so that it takes no lock and leaves Python's threads to the workers.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Select, Text, and_, cast, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Text, cast, func, or_, select, true
 
 from turnmill import codec
 from turnmill.ledger import id_sql, ids
@@ -52,28 +52,37 @@ class Span(Struct, frozen=True):
         return sorted(set(found), reverse=self.rows.step < 0)[: self.limit]
 
 
-def candidates(
-    tx: Transaction, span: Span, criteria: Criteria, names: Collection[str]
-) -> list[int]:
-    """The rows that meet the criteria, and perhaps a few that only seem to in their JSON.
+def by_input(tx: Transaction, span: Span, criteria: Criteria, names: Collection[str]) -> list[int]:
+    """The rows that meet the criteria with the text in their input, and a few that only seem to.
 
     `names` are those of the columns and fields, which a search must not find.
     """
-    says = partial(_says, tx, text=criteria.text, names=names)
+    query = select(rows.c.key).where(_says(tx, rows.c.input, criteria.text, names))
+    if criteria.needs_run:
+        query = query.where(_its_run(*_conditions(tx, criteria)))
+    return _first(tx, span, query, rows.c.key)
+
+
+def by_run(tx: Transaction, span: Span, criteria: Criteria, names: Collection[str]) -> list[int]:
+    """Likewise those with the text, if there is one, in their answer."""
+    wanted = [*_conditions(tx, criteria), _says(tx, runs.c.output, criteria.text, names)]
     if criteria.status in ("failed", "cancelled") and not criteria.needs_content:
         unsuccessful = runs.c.error_kind.is_not(None), runs.c.member == ""
-        query = select(runs.c.row_key).where(*unsuccessful, *_conditions(tx, criteria))
-        return _first(tx, span, query, runs.c.row_key)
-    if criteria.needs_run:
-        return _by_runs(
-            tx,
-            span,
-            lambda asked: and_(*_conditions(tx, criteria), says(runs.c.output) | says(asked)),
+        return _first(
+            tx, span, select(runs.c.row_key).where(*unsuccessful, *wanted), runs.c.row_key
         )
-    found = _first(tx, span, select(rows.c.key).where(says(rows.c.input)), rows.c.key)
-    if len(found) == span.limit:
-        span = Span(span.batch, span.rows[: span.rows.index(found[-1]) + 1], span.limit)
-    return span.first(found + _by_runs(tx, span, lambda asked: says(runs.c.output)))
+    if len(span.rows) <= NEAR:
+        return _first(tx, span, select(rows.c.key).where(_its_run(*wanted)), rows.c.key)
+    # Written so that the planner must scan the runs, and look up the rows of only their hits.
+    keeps = rows.c.kept_in == span.batch, rows.c.home == runs.c.row_key
+    keeper = select(rows.c.key).where(*keeps).limit(1).correlate(runs).scalar_subquery()
+    found = []
+    for batch in {span.batch, *_home_batches(tx, span.batch)}:
+        roots = within(runs.c.id, ids.batch_range(batch)), runs.c.member == ""
+        key = (runs.c.row_key if batch == span.batch else keeper).label("key")
+        hits = select(key).where(*roots, *wanted).cte().prefix_with("MATERIALIZED")
+        found += _first(tx, span, select(hits.c.key), hits.c.key)
+    return span.first(found)
 
 
 def unstarted(tx: Transaction, span: Span, text: str, names: Collection[str]) -> list[int]:
@@ -83,29 +92,9 @@ def unstarted(tx: Transaction, span: Span, text: str, names: Collection[str]) ->
     return _first(tx, span, query, rows.c.key)
 
 
-def _by_runs(
-    tx: Transaction, span: Span, test: Callable[[ColumnElement[bytes]], ColumnElement[bool]]
-) -> list[int]:
-    """The rows whose run passes a test, which is given their input."""
-    if len(span.rows) <= NEAR:
-        its_run = runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
-        query = select(rows.c.key).where(select(runs).where(its_run, test(rows.c.input)).exists())
-        return _first(tx, span, query, rows.c.key)
-    # Subqueries leave the planner no choice but to scan the runs, and look up only their hits.
-    own = rows.c.key == runs.c.row_key
-    keeps = (rows.c.kept_in == span.batch) & (rows.c.home == runs.c.row_key)
-    found = []
-    for batch in {span.batch, *_home_batches(tx, span.batch)}:
-        its_row = select(rows).where(own if batch == span.batch else keeps).limit(1).correlate(runs)
-        key, asked = (
-            its_row.with_only_columns(c).scalar_subquery() for c in rows.c["key", "input"]
-        )
-        hits = select((runs.c.row_key if batch == span.batch else key).label("key")).where(
-            within(runs.c.id, ids.batch_range(batch)), runs.c.member == "", test(asked)
-        )
-        listed = hits.cte().prefix_with("MATERIALIZED")
-        found += _first(tx, span, select(listed.c.key), listed.c.key)
-    return span.first(found)
+def _its_run(*wanted: ColumnElement[bool]) -> ColumnElement[bool]:
+    answers = runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
+    return select(runs.c.id).where(answers, *wanted).exists()
 
 
 def _home_batches(tx: Transaction, batch: int) -> Iterator[int]:
@@ -163,6 +152,8 @@ def _contains(tx: Transaction, stored: ColumnElement[str], *texts: str) -> Colum
     """Whether it holds any of the texts, in any case, whatever the database's locale."""
     folded = [text.casefold() for text in texts]
     spellings = sorted({*folded, *map(str.lower, texts), *(f.replace("ss", "ß") for f in folded)})
+    if tx.on_postgres and len(spellings) == 1 and spellings[0].isascii():
+        return func.strpos(func.lower(stored.collate("C")), spellings[0]) > 0
     if tx.on_postgres:
         return stored.regexp_match("|".join(map(_regex, spellings)))
     return or_(*(_like(stored, spelling) for spelling in spellings))
@@ -187,7 +178,9 @@ def _like(stored: ColumnElement[str], text: str) -> ColumnElement[bool]:
         forms = _forms(character)
         return f"[{forms}]" if len(forms) > 1 or character in "*?[" else character
 
-    like = stored.like(f"%{''.join(map(loosely, text))}%", escape="^")
+    like: ColumnElement[bool] = stored.like(f"%{''.join(map(loosely, text))}%", escape="^")
+    if all(loosely(character) in "_ " for character in text):
+        like = or_(*(stored.like(f"%{form}%") for form in _forms(text[0])))
     glob = stored.bool_op("GLOB")(f"*{''.join(map(exactly, text))}*")
     return like if text.isascii() else like & glob
 

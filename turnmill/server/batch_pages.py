@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import Form, Request, Response
 from pydantic import BaseModel
 
-from turnmill.api import answers, pages, ratings
+from turnmill.api import answers, caps, pages, ratings
 from turnmill.api.batch import Batch
 from turnmill.api.host import Host
 from turnmill.money import money
@@ -28,7 +28,13 @@ def batch_view(
 
 @router.get("/")
 def batches_page(request: Request, host: TheHost, before: Cursor = None) -> Response:
-    return page(request, "batches", listing=pages.batch_page(host, before), before=before)
+    return page(
+        request,
+        "batches",
+        listing=pages.batch_page(host, before),
+        before=before,
+        caps=caps.list_caps(host.deployment),
+    )
 
 
 @router.get("/pulse")

@@ -62,13 +62,15 @@ def cancel(host: Host, batch: Batch[Any]) -> tuple[Notice, list[str]]:
 
 
 def retry(host: Host, batch: Batch[Any], **options: Any) -> tuple[Notice, Retried]:
+    was_paused = batch.status().paused_by
     done = batch.retry(**options)
-    if done.rows:
-        host.adopt(batch.id)
-    left = _left(done)
-    if not done.rows:
-        return Notice(" ".join(["No row was taken up again.", *left]), "warn"), done
-    return _with_obstacles(f"Rows taken up again: {done.rows:,}.", left, host, [batch.id]), done
+    more = _left(done)
+    if unpaused := was_paused and not batch.status().paused_by:
+        more.append("The automatic pause has ended.")
+    if not (done.rows or unpaused):
+        return Notice(" ".join(["No row was taken up again.", *more]), "warn"), done
+    host.adopt(batch.id)
+    return _with_obstacles(f"Rows taken up again: {done.rows:,}.", more, host, [batch.id]), done
 
 
 def _left(done: Retried) -> list[str]:

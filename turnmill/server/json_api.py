@@ -6,8 +6,9 @@ from fastapi import Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from turnmill import telemetry
-from turnmill.api import approvals, files, history, inbox, pages, ratings
+from turnmill.api import approvals, caps, files, history, inbox, pages, ratings
 from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
+from turnmill.api.caps import Cap
 from turnmill.api.entry import RunOptions
 from turnmill.api.history import KeyHistory
 from turnmill.api.pages import Action, BatchPage, Timeline
@@ -65,7 +66,9 @@ class Submission(BaseModel, extra="forbid", strict=True):
     input_tpm: int | None = Field(None, description="A limit on input tokens a minute.")
     output_tpm: int | None = Field(None, description="A limit on output tokens a minute.")
     concurrency: int | None = Field(None, description="Steps in flight, when there is no fleet.")
-    economy: bool = Field(False, description="Use Message Batches: half the price, and slow.")
+    economy: bool = Field(
+        False, description="Use the provider's batch API: half the price, and slow."
+    )
     notify: str | None = Field(None, description="A public URL for the batch's webhooks.")
     notify_rows: bool = Field(False, description="Send one for each row that ends, too.")
     notify_content: bool = Field(False, description="Send each row's input and result with it.")
@@ -84,6 +87,7 @@ class Retry(BaseModel, extra="forbid"):
     kinds: Kinds = Field([], description="Only rows with these errors.")
     rows: str | list[int] | None = Field(None, description="Redo these, as in 3,10-20.")
     where: dict[str, Any] | None = Field(None, description="Redo rows that have these values.")
+    diverged: bool = Field(False, description="Redo the rows that a replay found to diverge.")
     tool_errors: bool = Field(False, description="Redo rows from their first failed tool call.")
     repeat_side_effects: bool = Field(False, description="Let them have their effects again.")
 
@@ -95,6 +99,13 @@ class DecisionRequest(BaseModel, extra="forbid"):
     verdict: Verdict
     text: str = Field("", description="The reason or, if `supplied`, the call's result.")
     by: By = "api"
+
+
+class CapRequest(BaseModel, extra="forbid", strict=True):
+    model_config = example(cap=500, agent="support")
+
+    cap: float | None = Field(description="Dollars for each calendar month. Null lifts the cap.")
+    agent: str | None = Field(None, max_length=64, description="Without one, all agents together.")
 
 
 class SignedRating(ratings.Rating):
@@ -223,6 +234,19 @@ def rate_row(batch: TheBatch, row: TheRow, visitor: TheVisitor, body: SignedRati
 def get_evaluation(batch: TheBatch) -> Report:
     """The report of a batch that was an evaluation."""
     return find_report(batch.name, batch.deployment)
+
+
+@route(router, "GET", "/caps")
+def list_caps(host: TheHost) -> list[Cap]:
+    """The monthly caps, and what has been used of each."""
+    return caps.list_caps(host.deployment)
+
+
+@route(router, "PUT", "/caps")
+def set_cap(host: TheHost, body: CapRequest) -> list[Cap]:
+    """Set or lift a monthly cap, and list them all."""
+    caps.set_cap(body.cap, agent=body.agent, deployment=host.deployment)
+    return list_caps(host)
 
 
 @route(router, "GET", "/keys")
