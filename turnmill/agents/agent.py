@@ -1,10 +1,11 @@
 """One model, with its prompts, tools and limits."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from turnmill import codec
 from turnmill.agents.checks import Guardrail
@@ -17,10 +18,10 @@ from turnmill.agents.opening import read_history
 from turnmill.agents.output import Output
 from turnmill.agents.prompts import Prompt, PromptSource
 from turnmill.agents.recall import RECALL, LongTermMemory
-from turnmill.agents.summariser import Summariser
+from turnmill.agents.summariser import Summariser, least_window
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
-from turnmill.providers import DEFAULT_MODEL, Model, Setup, ToolCall, ToolSpec, context_window
+from turnmill.providers import DEFAULT_MODEL, Model, Setup, ToolCall, ToolSpec
 from turnmill.rows import find_column
 from turnmill.tools import ServerTool, Tool, Tools, flatten
 
@@ -32,7 +33,9 @@ class Agent(AnyAgent[OutputT]):
 
     Args:
         name: Names its batches and its queues.
-        model: "anthropic:…", "openai:…" or "openai-chat:…", or a `Model`.
+        model: "anthropic:…", "openai:…" or "openai-chat:…", or a `Model`. Of a list, routes to the
+            first model share the work, and another model is a fallback.
+        fallback_after: Seconds for which every earlier model must be down before the next is used.
         system: The system prompt.
         prompt: A template whose fields are the row's columns, or a function of the row.
         tools: `@tool` functions and built-in sets.
@@ -58,7 +61,8 @@ class Agent(AnyAgent[OutputT]):
         self,
         name: str,
         *,
-        model: str | Model = DEFAULT_MODEL,
+        model: str | Model | Sequence[str | Model] = DEFAULT_MODEL,
+        fallback_after: float = 60,
         system: str = "",
         prompt: PromptSource = "{prompt}",
         tools: Tools = (),
@@ -95,20 +99,32 @@ class Agent(AnyAgent[OutputT]):
         given = flatten([tools, memory.tools if memory else ()])
         offered = {each.name: each for each in given if isinstance(each, Tool)}
         specs = [ToolSpec(each.name, each.description, each.schema) for each in offered.values()]
+        first, *alternatives = _models(name, model)
+        if not isinstance(fallback_after, int | float) or not 0 <= fallback_after < math.inf:
+            raise DefinitionError(
+                f"fallback_after of {name} must be a number of seconds, not {fallback_after!r}."
+            )
         self.setup = Setup(
-            _model(model),
+            first,
             system,
             specs + self._more_specs(),
             [each.definition for each in given if isinstance(each, ServerTool)],
             self.output.schema,
             enforced="all",
+            alternatives=alternatives,
+            fallback_after=fallback_after,
         )
+        if self.setup.server_tools and any(each.format != first.format for each in alternatives):
+            raise DefinitionError(
+                f"The server-side tools of {name} belong to one API, and its models speak several. "
+                "Use tools of your own, or models of one format."
+            )
         self._offered = [spec.name for spec in self.setup.tools]
         self.guards = Guards(guardrails, name, {each: offered.get(each) for each in self._offered})
         self.guardrails = self.guards.every
         self.tools = offered | (memory.steps if memory else {}) | self.guards.tools
-        writer = self.setup.model if isinstance(summarise, bool) else _model(summarise)
-        self.members = {SUMMARISER: Summariser(writer), **self.guards.members}
+        writers = self.setup.models if isinstance(summarise, bool) else [_model(summarise)]
+        self.members = {SUMMARISER: Summariser(writers, fallback_after), **self.guards.members}
 
     @property
     def first_step(self) -> Literal["infer", "reconcile"]:
@@ -134,7 +150,7 @@ class Agent(AnyAgent[OutputT]):
     @cached_property
     def prompt_room(self) -> int | None:
         """The tokens that a call may send and still have room for its reply, if that is watched."""
-        window = context_window(self.setup.model) if self.summarise else None
+        window = least_window(self.setup) if self.summarise else None
         return window and int(window - min(self.max_tokens, window // 2))
 
     def open(self, row: Json) -> Opening:
@@ -173,6 +189,20 @@ class Agent(AnyAgent[OutputT]):
 
 def _model(model: str | Model) -> Model:
     return model if isinstance(model, Model) else Model(model)
+
+
+def _models(agent: str, given: str | Model | Sequence[str | Model]) -> list[Model]:
+    one = isinstance(given, str) or not isinstance(given, Sequence)
+    models = [_model(each) for each in cast(Sequence[str | Model], [given] if one else given)]
+    if not models:
+        raise DefinitionError(f"The list of models of {agent} is empty.")
+    for index, model in enumerate(models):
+        if any(model.address == earlier.address for earlier in models[:index]):
+            raise DefinitionError(
+                f"{agent} lists {model.name} twice in the same way, which adds no quota. Give the "
+                "second another api_key_env, base_url or region."
+            )
+    return models
 
 
 def positive(agent: str, option: str, value: int) -> int:

@@ -73,7 +73,7 @@ class Definition(Struct, frozen=True):
 
     @property
     def setups(self) -> list[Setup]:
-        return [member.setup for member in self.members.values() if member.setup]
+        return [each for m in self.members.values() if m.setup for each in m.setup.routes]
 
     @property
     def models(self) -> list[Model]:
@@ -123,7 +123,8 @@ class Definition(Struct, frozen=True):
         for path, member in self.authored.items():
             latest = new.members[path]
             if member.setup and latest.setup:
-                setup = structs.replace(member.setup, model=latest.setup.model)
+                setup = member.setup.with_models(latest.setup.models)
+                setup = structs.replace(setup, fallback_after=latest.setup.fallback_after)
                 member = structs.replace(member, setup=setup, max_tokens=latest.max_tokens)
             members[path] = member
         tariffs = self.tariffs | new.tariffs

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from msgspec import structs
-
 from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.errors import InputError
 from turnmill.providers import Model
@@ -75,7 +73,8 @@ def made_safe(
         twin.tools = {name: safe_tool(name, tool) for name, tool in member.tools.items()}
         twin.members = {name: safe(each) for name, each in member.members.items()}
         if member.setup:
-            twin.setup = structs.replace(member.setup, model=swap(member.setup.model))
+            swapped = {each.address: each for each in map(swap, member.setup.models)}
+            twin.setup = member.setup.with_models(list(swapped.values()))
         return twin
 
     return safe(agent)

@@ -93,7 +93,8 @@ class Run:
 class Ask(Struct):
     """Call the model, after adding `note` as the user's words. A `closing` call offers no tools.
 
-    A `rationed` call has a lower `max_tokens` because its run has few tokens left.
+    A `rationed` call has a lower `max_tokens` because its run has few tokens left. The engine
+    sets `route` on a call that it sends to any but the agent's first model.
     """
 
     messages: Sequence[Message]
@@ -101,11 +102,12 @@ class Ask(Struct):
     note: str | None = None
     closing: bool = False
     rationed: bool = False
+    route: str | None = None
 
     @property
     def terms(self) -> bytes:
         """What must be stored with the call, because later code or limits may not repeat it."""
-        return codec.dumps([self.note, self.closing, self.rationed])
+        return codec.dumps([self.note, self.closing, self.rationed, *filter(None, [self.route])])
 
     @classmethod
     def on_terms(cls, terms: bytes | None) -> "Ask":

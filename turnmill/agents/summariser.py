@@ -4,13 +4,14 @@ History is never edited, which would break tool pairing and thinking signatures.
 a summary instead, and the run starts a new segment whose one message is plain text.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.conversation import BYTES_PER_TOKEN, Conversation, cut, tokens_in
+from turnmill.agents.handover import as_exchange
 from turnmill.agents.member import SUMMARISER, AnyAgent
 from turnmill.agents.moves import (
     Ask,
@@ -57,10 +58,12 @@ class Summariser(AnyAgent[Any]):
     setup: Setup
     internal = True
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, models: Sequence[Model], fallback_after: float) -> None:
         super().__init__("summariser")
         self.prompt, self.output = Prompt("{prompt}", self.name), Output(None, self.name)
-        self.setup = Setup(model, INSTRUCTIONS)
+        self.setup = Setup(models[0], INSTRUCTIONS, fallback_after=fallback_after).with_models(
+            models
+        )
 
     @property
     def first_step(self) -> Literal["infer", "reconcile"]:
@@ -69,7 +72,7 @@ class Summariser(AnyAgent[Any]):
     def play(self, run: Run) -> Program:
         request = codec.decode(run.opening.text.encode(), _Request)
         start, notes, spent = run.state or (0, "None yet.", 0)
-        window = context_window(self.setup.model) or _ASSUMED_WINDOW
+        window = least_window(self.setup) or _ASSUMED_WINDOW
         longest = min(_LONGEST_SUMMARY, window // 8)
         # A third of the window by estimate, since dense text can take twice the tokens.
         part = request.transcript[start : start + window // 3 * BYTES_PER_TOKEN]
@@ -88,6 +91,11 @@ class Summariser(AnyAgent[Any]):
         if start + len(part) < len(request.transcript):
             yield Reopen([start + len(part), notes, spent])
         return Finish({"summary": notes, "tokens": spent})
+
+
+def least_window(setup: Setup) -> int | None:
+    """A run must fit whichever of its models takes it over."""
+    return min(filter(None, map(context_window, setup.models)), default=None)
 
 
 def is_due(agent: "Agent[Any]", run: Run, talk: Conversation) -> bool:
@@ -134,13 +142,8 @@ def _exchanges(talk: Conversation) -> Iterator[str]:
         elif isinstance(message, Said):
             yield f"{message.role.capitalize()}: {message.text}"
         elif isinstance(message, Reply):
-            lines = [f"Assistant: {message.text}"]
             results = following if isinstance(following, list) else []
-            for call, result in zip(message.calls, results, strict=False):
-                lines.append(f"Called {call.name}({as_text(call.arguments)})")
-                lines.append(f"{'Error' if result.is_error else 'Result'}: {result.text}")
-                lines += [f"[{media.type}, no longer shown]" for media in result.media]
-            yield "\n".join(lines)
+            yield as_exchange(message, results, "no longer shown")
 
 
 def _characters(text: str, tokens: int) -> int:

@@ -21,7 +21,6 @@ from turnmill.ledger import ids
 from turnmill.ledger.reports import Family
 from turnmill.ledger.work import ChildResult, History, Record
 from turnmill.orchestrator.replay import Replay, recorded_move
-from turnmill.providers import Model, wire_format
 from turnmill.rows import FormattedValues, Result
 from turnmill.tools import Tool, ToolError, ToolResult
 
@@ -101,10 +100,8 @@ class Recording:
 
     def _replay(self, run: str, records: list[Record]) -> Replay:
         path, opening = self._family.members[run]
-        model = next((Model(r.name) for r in self._records[run] if r.kind == "infer"), None)
         history = History(run, path, self._row, opening, records)
-        parse = wire_format(model).parse if model else None
-        return Replay(self._members[path], parse, history, codec.decode(opening, Opening), [])
+        return Replay(self._members[path], history, codec.decode(opening, Opening), [])
 
     def _turn(self, move: Move | Finish, records: list[Record]) -> Found:
         run, turn = records[0].run_id, records[0].turn

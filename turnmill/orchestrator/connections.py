@@ -1,8 +1,8 @@
 """A worker's clients for its models, and the limiter in front of each."""
 
 from turnmill.ledger.session import Session
+from turnmill.orchestrator.binding import ModelBinding
 from turnmill.orchestrator.quota.limiter import Limiter
-from turnmill.orchestrator.served import ModelBinding
 from turnmill.providers import Client, Model
 
 

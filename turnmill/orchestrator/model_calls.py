@@ -5,15 +5,18 @@ import time
 from msgspec import Struct, structs
 
 from turnmill import codec
+from turnmill.agents.handover import handed_over
 from turnmill.agents.moves import Ask, Opening
 from turnmill.ledger import ids, workspaces
 from turnmill.ledger.work import Commit, Failure, History, Record, StoredStep, Wait
 from turnmill.media import Media
 from turnmill.orchestrator import retries
+from turnmill.orchestrator.binding import ModelBinding
 from turnmill.orchestrator.budget.sizing import IN_FULL, was_cut
 from turnmill.orchestrator.replay import Replay
+from turnmill.orchestrator.routes import Routes
 from turnmill.orchestrator.runtime import Runtime
-from turnmill.orchestrator.served import ModelBinding, ServedBatch
+from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import ProviderError, Request, Response, Said
 
 
@@ -25,6 +28,7 @@ class PreparedCall(Struct):
 
     replay: Replay
     ask: Ask
+    routes: Routes
     binding: ModelBinding
     in_full: Request
     request: Request
@@ -57,8 +61,29 @@ async def prepare(
     ask = replay.move
     if not isinstance(ask, Ask) or replay.turn != ids.place_of(step.id)[0]:
         return None
-    binding = served.bindings[history.member]
-    request = _encode(binding, ask, ask.max_tokens)
+    routes = served.routes[history.member]
+    binding = routes.choices(last_route(replay))[0]
+    return await routed(runtime, served, step, replay, routes, binding)
+
+
+def last_route(replay: Replay) -> str | None:
+    return replay.speakers.routes[-1] if replay.speakers.routes else None
+
+
+async def routed(
+    runtime: Runtime,
+    served: ServedBatch,
+    step: StoredStep,
+    replay: Replay,
+    routes: Routes,
+    binding: ModelBinding,
+) -> PreparedCall:
+    """The run's next call, as it is sent by this route."""
+    ask = replay.move
+    assert isinstance(ask, Ask)
+    if binding is not routes.bindings[0]:
+        ask = structs.replace(ask, route=binding.route)
+    request = _encode(binding, replay, ask, ask.max_tokens)
     if runtime.budgets.left(served) is not None:
         pricing = binding.sizing.pricing
         pricing.require_bound()
@@ -69,7 +94,7 @@ async def prepare(
                 "its cost has no bound, as with a damaged PDF, so no budget can cover it"
             )
     after_cut = step.max_tokens == IN_FULL
-    return sized(served, PreparedCall(replay, ask, binding, request, request, after_cut))
+    return sized(served, PreparedCall(replay, ask, routes, binding, request, request, after_cut))
 
 
 def sized(served: ServedBatch, call: PreparedCall) -> PreparedCall:
@@ -78,7 +103,7 @@ def sized(served: ServedBatch, call: PreparedCall) -> PreparedCall:
     if not call.after_cut:
         limit = sizing.max_tokens(request, call.replay.turn)
         if limit < request.max_tokens:
-            lower = _encode(call.binding, call.ask, limit)
+            lower = _encode(call.binding, call.replay, call.ask, limit)
             request = structs.replace(
                 request, body=lower.body, stream=lower.stream, max_tokens=lower.max_tokens
             )
@@ -88,10 +113,13 @@ def sized(served: ServedBatch, call: PreparedCall) -> PreparedCall:
     return structs.replace(call, request=request, worst=worst)
 
 
-def _encode(binding: ModelBinding, ask: Ask, max_tokens: int) -> Request:
+def _encode(binding: ModelBinding, replay: Replay, ask: Ask, max_tokens: int) -> Request:
+    messages = [*ask.messages, Said("user", ask.note)] if ask.note else ask.messages
+    if foreign := binding.foreign_replies(replay.speakers.routes):
+        messages = handed_over(messages, foreign)
     return binding.wire.encode(
         binding.setup,
-        [*ask.messages, Said("user", ask.note)] if ask.note else ask.messages,
+        messages,
         max_tokens=max_tokens,
         use_tools=not ask.closing,
         may_stream=not binding.setup.batched,
@@ -103,7 +131,7 @@ def answered(step: StoredStep, call: PreparedCall, response: Response, started_a
     commit = recorded(step, call.binding, call.ask, call.lowered, response, started_at)
     # If the user's code is what crashes, the paid reply must be safe before that code sees it.
     if commit.records and step.crashes < retries.APART_AFTER:
-        call.replay.answer(response.reply)
+        call.replay.answer(response.reply, call.binding.route)
         commit.then, records = call.replay.then()
         commit.records += records
     return commit
@@ -131,7 +159,7 @@ def recorded(
         why = f"The reply needs more than a max_tokens of {lowered:,}, and is asked for in full."
         commit.then, commit.failure = Wait("due", 0, max_tokens=IN_FULL), Failure(why, counts=False)
         return commit
-    terms = ask.terms if ask.note or ask.rationed else None
+    terms = ask.terms if ask.note or ask.rationed or ask.route else None
     record = Record(*place, "infer", binding.setup.model.name, terms, response.raw, cost=bill.cost)
     record.started_at, record.seconds = started_at, time.time() - started_at
     commit.records = [record]

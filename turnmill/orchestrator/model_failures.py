@@ -1,5 +1,8 @@
 """What becomes of a model call that the provider did not answer."""
 
+import logging
+import time
+
 from turnmill.ledger import batches, ids, streaks
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.retries import Choice, candidates, reopen
@@ -7,12 +10,16 @@ from turnmill.ledger.streaks import Streak
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import LAST_CHANCE, Commit, End, Failure, StoredStep, Wait
 from turnmill.orchestrator import retries
+from turnmill.orchestrator.binding import ModelBinding
 from turnmill.orchestrator.model_calls import billed
 from turnmill.orchestrator.outage import is_to_blame
+from turnmill.orchestrator.routes import Routes
 from turnmill.orchestrator.runtime import Runtime
-from turnmill.orchestrator.served import ModelBinding, ServedBatch
+from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.model_gate import ModelGate
 from turnmill.providers import ProviderError
+
+log = logging.getLogger(__name__)
 
 # So many rows in a row that get the same refusal are not to blame for it. Nor are all of a batch's
 # rows, if it has a few.
@@ -32,6 +39,7 @@ class FailedCall:
         runtime: Runtime,
         served: ServedBatch,
         step: StoredStep,
+        routes: Routes,
         binding: ModelBinding,
         error: ProviderError,
         began: float,
@@ -39,7 +47,8 @@ class FailedCall:
     ) -> None:
         self._runtime, self._served, self._binding = runtime, served, binding
         self._step, self._error, self._began, self._gate = step, error, began, gate
-        self._outage = served.outages[binding.address]
+        self._routes = routes
+        self._outage = binding.outage
         self._health = gate.limiter.health if gate else self._outage.health
         self._tried_at = step.since if gate and step.attempt > 1 else began
 
@@ -101,8 +110,7 @@ class FailedCall:
         success = outage.health.answered_began
         if self._error.own_fault or success >= self._tried_at:
             return self._end()
-        model = self._binding.setup.model.name
-        seen = Streak(model, self._error.shape, True, {step.id: self._began})
+        seen = Streak(self._binding.route, self._error.shape, True, {step.id: self._began})
         if not (rows := await session.write(_count, step.batch_id, seen, success)):
             return self._end()
         # Refusals come sooner than answers, so the calls beside this one get their time.
@@ -118,6 +126,13 @@ class FailedCall:
         return End(None, "provider", str(self._error))
 
     def _stop(self, finding: str = "") -> Wait:
+        outage, others = self._outage, self._routes.bindings
+        if any(each.outage is not outage and not each.outage.given_up_at for each in others):
+            if not outage.given_up_at:
+                name = self._binding.setup.model.name
+                log.warning("A route to %s is left aside until it answers: %s", name, self._error)
+                outage.given_up_at = time.time()
+            return self._wait(0)
         self.pause = Pause("provider", f"{finding}{self._error}")
         return Wait("due", 0, since=self._began)
 

@@ -24,7 +24,14 @@ class Outage:
         # Waves pass no limiter, so this stands in for the fleet's knowledge.
         self.health = Health()
         self.first_tries_out = 0
+        # Since when it would have paused the batch, but for other routes.
+        self.given_up_at: float | None = None
         self._since = time.time()
+
+    def answered(self, began: float) -> None:
+        self.health.answered(began)
+        if self.given_up_at and began > self.given_up_at:
+            self.given_up_at = None
 
     @contextmanager
     def trying(self, step: StoredStep) -> Iterator[None]:

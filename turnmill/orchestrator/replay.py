@@ -1,7 +1,6 @@
 """A run's next move, found by playing its agent over its records."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from turnmill import codec
@@ -25,6 +24,7 @@ from turnmill.agents.moves import (
 from turnmill.agents.prompts import BadRow, as_text
 from turnmill.ledger.work import Bookmark, End, History, NewStep, Record, Turn
 from turnmill.media import Media
+from turnmill.orchestrator.speakers import Speakers, reply_of
 from turnmill.providers import Reply
 from turnmill.tools import ToolResult
 from turnmill.tools.results import raised
@@ -47,14 +47,13 @@ class Replay:
     def __init__(
         self,
         agent: AnyAgent[Any],
-        parse: Callable[[bytes], Reply] | None,
         history: History,
         opening: Opening,
         media: list[Media],
     ) -> None:
         self.turn = 0
         self.move: Move | Finish = Finish(None, "invalid_input", opening.problem)
-        self._agent, self._parse = agent, parse
+        self._agent, self.speakers = agent, Speakers()
         self._id, self._path, self._edition = history.run_id, history.member, history.edition
         self._run = Run(history.row, opening, media)
         # About how many bytes it holds.
@@ -78,10 +77,11 @@ class Replay:
         self._read(records)
         self._play_recorded_turns()
 
-    def answer(self, reply: Reply) -> None:
+    def answer(self, reply: Reply, route: str) -> None:
         """Go on from the model call that `move` asked for."""
         assert isinstance(self.move, Ask)
         asked = Asked(reply, self.move, (self.turn, 0))
+        self.speakers.replied(route)
         self.turn += 1
         self._resume(asked)
 
@@ -104,6 +104,9 @@ class Replay:
                 result = codec.dumps(ToolResult(part.why or "", "error"))
                 place = self._id, self.turn, position
                 records.append(Record(*place, "tool", "", codec.dumps(part), result, part.refused))
+            elif isinstance(part, Call) and (known := self.speakers.already_made(part)):
+                place, name = (self._id, self.turn, position), f"{self._path}/{part.tool}"
+                records.append(Record(*place, "tool", name, codec.dumps(part), known))
             else:
                 steps.append(self._step(position, part))
         return Turn(self.turn, steps), records
@@ -148,9 +151,11 @@ class Replay:
             return False
         outcome: Asked | list[Done]
         if isinstance(ask := turn.moves[0], Ask):
-            assert self._parse
-            outcome = Asked(self._parse(turn.records[0].result), ask, (self.turn, 0))
+            outcome = Asked(reply_of(turn.records[0]), ask, (self.turn, 0))
+            self.speakers.replied(ask.route or turn.records[0].name)
         else:
+            for record in turn.records:
+                self.speakers.called(record)
             outcome = [self._done(record, turn.moves[record.position]) for record in turn.records]
             crashed = [outcome[r.position] for r in turn.records if r.outcome == "crashed"]
             if crashed:
@@ -204,7 +209,7 @@ class Replay:
             state = codec.dumps(self.move.state)
             place = self._id, self.turn, _SEGMENT_POSITION
             self._segments = [Record(*place, "segment", "", None, state)]
-            self._run.state = codec.loads(state)
+            self._run.state, self.speakers = codec.loads(state), Speakers()
             self._program = self._agent.play(self._run)
             self._resume(None)
         elif self.move == []:

@@ -81,8 +81,8 @@ class Worker:
         await lifespan.enter(self)
         # Importing an SDK takes seconds, which must not pass between a claim and its call.
         for _, member in (pair for agent in self._agents for pair in agent.walk()):
-            if member.setup:
-                self._runtime.connections.open(member.setup.model)
+            for model in member.setup.models if member.setup else ():
+                self._runtime.connections.open(model)
         await self._membership.join()
         if self._runtime.tracing:
             self._runtime.tracing.start()

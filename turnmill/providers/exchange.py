@@ -1,10 +1,10 @@
 """What is said to a model and what it says back, in terms that hold for every wire format."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from turnmill.codec import Json
 from turnmill.media import Media
@@ -35,6 +35,23 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     # Its calls go to the provider in a batch, and the next turn may be hours later.
     batched: bool = False
     enforced: Enforced = "output"
+    # Further routes to the model, and other models for when it has been down for so many seconds.
+    alternatives: list[Model] = []
+    fallback_after: float = 60
+
+    @property
+    def models(self) -> list[Model]:
+        return [self.model, *self.alternatives]
+
+    @property
+    def routes(self) -> "list[Setup]":
+        """The same for each of its models alone."""
+        if not self.alternatives:
+            return [self]
+        return [structs.replace(self, model=model, alternatives=[]) for model in self.models]
+
+    def with_models(self, models: Sequence[Model]) -> "Setup":
+        return structs.replace(self, model=models[0], alternatives=list(models[1:]))
 
 
 # An amount as a server reports it.

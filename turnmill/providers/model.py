@@ -21,6 +21,9 @@ DEFAULT_MODEL = "anthropic:claude-sonnet-5-6"
 _RANDOM = re.compile(
     r"(?=[^\W_]{16})[^\W_]*?(\d[A-Za-z]|[a-z][A-Z]{2})|^[a-z]{2,6}_(?=\w*[A-Z])[^\W_]{12}"
 )
+_CLOUD_SPELLING = re.compile(
+    r"^(?:[\w-]+\.)?anthropic\.|-v\d+:\d+$|(?<=\d)-v1$|@(?:latest|default)$"
+)
 _RESERVED_OPTIONS = {
     "the conversation is built from the agent's prompts and the ledger": (
         "messages input system instructions prompt conversation previous_response_id store"
@@ -127,6 +130,11 @@ class Model(Struct, frozen=True, omit_defaults=True):
     def id(self) -> str:
         """The name that the server knows."""
         return self.name.partition(":")[2]
+
+    @property
+    def family(self) -> str:
+        """Equal for one model in one format, whoever serves it and however they spell its name."""
+        return f"{self.format}:{_CLOUD_SPELLING.sub('', self.id).replace('@', '-')}"
 
     @property
     def vendor(self) -> str:

@@ -20,7 +20,7 @@ async def mind_overrun(runtime: Runtime, served: ServedBatch, commit: Commit) ->
     cost, reserved = (commit.bill and commit.bill.cost) or 0, commit.step.reserved
     if not 0 < reserved < cost or runtime.budgets.left(served) is None:
         return
-    batch, pricings = served.batch, [each.sizing.pricing for each in served.bindings.values()]
+    batch, pricings = served.batch, [each.sizing.pricing for each in served.bindings]
     margin = batch.options.margin * _HEADROOM * cost / reserved
     if all(margin <= pricing.margin for pricing in pricings):
         return

@@ -28,7 +28,7 @@ class Pace(Struct):
 
 
 class Resize(Exception):
-    """The call has waited so long that a much smaller one would now be made in its place."""
+    """The call has waited so long that a much smaller one, or another route, would be chosen."""
 
 
 class Sizing:

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 from contextlib import aclosing
 
+from msgspec import structs
+
 from turnmill.agents.moves import Ask
 from turnmill.ledger import waves
 from turnmill.ledger.batches import Pause
@@ -82,20 +84,20 @@ class Collector:
     async def _settle(
         self, wave: Wave, step: StoredStep, history: History, outcome: Outcome
     ) -> Commit:
-        binding = self._served.bindings[history.member]
+        ask, routes = Ask.on_terms(step.input), self._served.routes[history.member]
+        binding = routes.named(ask.route)
         if isinstance(outcome, ProviderError):
             failed = FailedCall(
-                self._runtime, self._served, step, binding, outcome, wave.created_at
+                self._runtime, self._served, step, routes, binding, outcome, wave.created_at
             )
             commit = await failed.commit()
             self._pause = self._pause or failed.pause
             return commit
         if not isinstance(outcome, Response):
             return Commit(step, Wait("pool", needs=step.reserved))
-        self._served.outages[binding.address].health.answered(wave.created_at)
-        ask = Ask.on_terms(step.input)
+        binding.outage.answered(wave.created_at)
         # A wave of ledger format 0002 has no terms, so only the code can say what it asked.
         if not step.input and (call := await prepare(self._runtime, self._served, step, history)):
-            ask = call.ask
+            ask = structs.replace(call.ask, route=None)
         lowered = step.max_tokens if is_lowered(step.max_tokens) else 0
         return recorded(step, binding, ask, lowered, outcome, wave.created_at)

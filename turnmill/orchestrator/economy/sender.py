@@ -16,12 +16,13 @@ from turnmill.ledger import leases, reports, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.waves import Wave
+from turnmill.orchestrator.binding import ModelBinding
 from turnmill.orchestrator.economy.collector import Collector, custom_id
 from turnmill.orchestrator.economy.doubt import Search
 from turnmill.orchestrator.economy.load import gather_load
 from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.runtime import Runtime
-from turnmill.orchestrator.served import ModelBinding, ServedBatch
+from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import Client, ProviderError
 from turnmill.providers.batch_apis import MOST_REQUESTS, batch_api
 
@@ -128,6 +129,9 @@ class WaveSender:
             try:
                 remote_id = await api.create({custom_id(wave, id): b for id, b in bodies}, wave.id)
             except ProviderError as error:
+                # It stands for all its calls, and sends the next wave by another route if it can.
+                outage = self._served.outages[load.client.model.address]
+                outage.health.failed(error, time.time(), attempt=2, blamed=False)
                 if not error.maybe_billed:
                     await session.write(waves.withdraw, wave)
                 raise
@@ -153,7 +157,7 @@ class WaveSender:
         self._failing_since.pop(what, None)
 
     def _route_of(self, wave: Wave) -> tuple[ModelBinding, Client]:
-        for binding in self._served.bindings.values():
+        for binding in self._served.bindings:
             client = self._runtime.connections.client(binding)
             if wave.went_to(client.account, client.model.name):
                 return binding, client

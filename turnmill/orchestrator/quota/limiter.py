@@ -26,6 +26,7 @@ _ASK_AT_MOST_EVERY = 0.03
 _ASK_FOR_AT_LEAST = 64
 _SPARE_LASTS = 3 * _REPORT_EVERY
 _BLOCK_WITHOUT_ADVICE = 1.0
+_LONG_BLOCK = 5.0
 _LONGEST_BLOCK = 300.0
 
 
@@ -47,6 +48,11 @@ class Limiter:
         self._blocked_until = 0.0
         self._stirred = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the provider has asked for a longer wait than ordinary pacing gives."""
+        return self._blocked_until > time.monotonic() + _LONG_BLOCK
 
     def try_acquire(self, need: Need, batch: int) -> bool:
         usable = self._spare >= 1 and need.input <= self._spare_input and need.prefix in self._warm

@@ -9,7 +9,13 @@ from turnmill.ledger.work import Commit, End, StoredStep, Take, Wait
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.budget.overruns import mind_overrun
 from turnmill.orchestrator.budget.sizing import Resize
-from turnmill.orchestrator.model_calls import PreparedCall, answered, prepare, sized
+from turnmill.orchestrator.model_calls import (
+    PreparedCall,
+    answered,
+    last_route,
+    prepare,
+    routed,
+)
 from turnmill.orchestrator.model_failures import FailedCall
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
@@ -26,37 +32,49 @@ async def infer(runtime: Runtime, served: ServedBatch, id: str, crashes: int) ->
     seen = await runtime.session.take(look)
     if not seen or not seen.history:
         return False
-    try:
-        call = await prepare(runtime, served, seen.step, seen.history, kept)
-    except DefinitionError as error:
-        await runtime.roster.pause(served, Pause("provider", str(error)))
-        return False
-    except Exception as error:
-        # An unclaimed step counts no crashes, so it would otherwise be rung for without end.
-        why = f"The request could not be built: {raised(error).text}"
-        return await runtime.commit(served, Commit(seen.step, End(None, "agent", why)))
-    if call is None:
-        return await reconcile(runtime, served, id, crashes)
-    if served.batch.options.economy:
-        return await runtime.commit(served, Commit(seen.step, Wait("pool", needs=call.worst)))
-    try:
-        client = runtime.connections.client(call.binding)
-    except DefinitionError as error:
-        await runtime.roster.pause(served, Pause("provider", str(error)))
-        return False
+    step, economy = seen.step, served.batch.options.economy
+    building = prepare(runtime, served, step, seen.history, kept)
     while True:
+        try:
+            call = await building
+            if call and not economy:
+                call = await _on_best_route(runtime, served, step, call)
+                client = runtime.connections.client(call.binding)
+        except DefinitionError as error:
+            await runtime.roster.pause(served, Pause("provider", str(error)))
+            return False
+        except Exception as error:
+            # An unclaimed step counts no crashes, so it would otherwise be rung for without end.
+            why = f"The request could not be built: {raised(error).text}"
+            return await runtime.commit(served, Commit(step, End(None, "agent", why)))
+        if call is None:
+            return await reconcile(runtime, served, id, crashes)
+        if economy:
+            return await runtime.commit(served, Commit(step, Wait("pool", needs=call.worst)))
         try:
             return await _through_gate(runtime, served, id, call, client)
         except Resize:
-            call = sized(served, call)
+            building = routed(runtime, served, step, call.replay, call.routes, call.binding)
         except Unaffordable:
-            return await runtime.commit(served, Commit(seen.step, Wait("budget", needs=call.worst)))
+            return await runtime.commit(served, Commit(step, Wait("budget", needs=call.worst)))
+
+
+async def _on_best_route(
+    runtime: Runtime, served: ServedBatch, step: StoredStep, call: PreparedCall
+) -> PreparedCall:
+    if not call.routes.several:
+        return call
+    with runtime.tasks.parking(step.id):
+        binding = await call.routes.choose(last_route(call.replay), first_try=not step.attempt)
+    # It is sized afresh, since the wait may have been long.
+    return await routed(runtime, served, step, call.replay, call.routes, binding)
 
 
 async def _through_gate(
     runtime: Runtime, served: ServedBatch, id: str, call: PreparedCall, client: Client
 ) -> bool:
     budget, limiter = runtime.budgets.of(served.batch.id), runtime.connections.limiter(client)
+    call.binding.limiter = limiter
     async with ModelGate(runtime.tasks, budget, limiter, served, id, call) as gate:
         work = await runtime.claim(Take(id, gate.lease, call.worst))
         if not work:
@@ -81,12 +99,14 @@ async def _send(
 ) -> Commit:
     if step.crashes >= retries.GIVE_UP_ON_INFER_AFTER:
         return Commit(step, End(None, "crashed", KEEPS_CRASHING))
-    started_at, outage = time.time(), served.outages[call.binding.address]
+    started_at, outage = time.time(), call.binding.outage
     try:
         with outage.trying(step):
             response = await client.send(call.request)
     except ProviderError as error:
-        failed = FailedCall(runtime, served, step, call.binding, error, started_at, gate)
+        failed = FailedCall(
+            runtime, served, step, call.routes, call.binding, error, started_at, gate
+        )
         commit = await failed.commit()
         if failed.pause:
             await runtime.roster.pause(served, failed.pause)
@@ -94,5 +114,5 @@ async def _send(
     seconds = time.time() - started_at
     gate.limiter.answered(gate.need, response, seconds)
     call.binding.sizing.timed(response.limits, seconds)
-    outage.health.answered(started_at)
+    outage.answered(started_at)
     return answered(step, call, response, started_at)

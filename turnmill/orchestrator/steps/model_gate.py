@@ -39,6 +39,12 @@ class ModelGate:
         self._has_permit = self._has_slot = False
 
     async def __aenter__(self) -> "ModelGate":
+        if not self._call.routes.several:
+            return await self._enter()
+        async with self._call.routes.queueing(self._call.binding):
+            return await self._enter()
+
+    async def _enter(self) -> "ModelGate":
         if not self._budget.try_reserve(self._worst):
             async with self._parking():
                 if not await self._budget.reserve(self._worst, self._turn):
