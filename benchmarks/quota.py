@@ -2,18 +2,22 @@
 
 No limit is configured. Each bucket holds two seconds of quota, and prompts, replies and latencies
 are log-normal. The window is the 60 s after a warm-up of 20 s.
+
+`--outage` instead measures how soon the fleet is back at speed after a run of errors.
 """
 
 import argparse
 import random
 import time
+from contextlib import contextmanager
 
 from benchmarks.rig import AGENT, Rig
-from turnmill.simulator import Limits, Simulator, Turn, call
+from turnmill.simulator import Fault, Limits, Simulator, Turn, call
 
 WARM_UP, WINDOW = 20, 60
 FAR_OFF = {"requests": 100_000, "input_tokens": 10**8, "output_tokens": 10**8}
 BINDING = {"requests": 1000, "input_tokens": 800_000, "output_tokens": 200_000}
+OUTAGES = {"529": Fault.overloaded(), "500": Fault.server_error(), "429": Fault.throttled(2)}
 
 
 def script(conversation):
@@ -36,15 +40,39 @@ def amount(request, limit, start):
     return (start <= request.time < start + WINDOW) * (1 if limit == "requests" else size)
 
 
-def measure(limit, workers):
-    limits = Limits(**FAR_OFF | {limit: BINDING[limit]}, burst=2)
+@contextmanager
+def fleet(workers, limits, *options):
     with Rig() as rig, Simulator(script, limits=limits, keep_bodies=False) as provider:
         rig.environment |= provider.env
-        rig.worker(processes=workers)
+        rig.worker(*options, processes=workers)
         dice, rows = random.Random(0), rig.folder / "rows.txt"
         words = (min(5000, int(dice.lognormvariate(5.7, 0.8))) for _ in range(5000))
         rows.write_text("".join(f"{row} {'word ' * n}\n" for row, n in enumerate(words)))
         rig.finish("submit", AGENT, rows)
+        yield rig, provider
+
+
+def recovery(fault, seconds, workers):
+    with fleet(workers, Limits(), "--concurrency", 80 // workers) as (rig, provider):
+        time.sleep(WARM_UP)
+        provider.script, began = (lambda conversation: fault), time.time()
+        time.sleep(seconds)
+        provider.script, ended = script, time.time()
+        time.sleep(25)
+        seen, failed = provider.requests, rig.sql("SELECT sum(failed) FROM turnmill_tallies")
+
+    def rate(start, end):
+        answered = (each.finished or 0 for each in seen if each.usage)
+        return sum(start <= at < end for at in answered) / (end - start)
+
+    share = rate(ended + 10, ended + 20) / rate(began - 10, began)
+    refused = sum(each.status == fault.status for each in seen)
+    return f"{share:.0%} of its speed 10 s after, {refused} calls refused, {failed} rows failed"
+
+
+def measure(limit, workers, headers):
+    limits = Limits(**FAR_OFF | {limit: BINDING[limit]}, burst=2, headers=headers)
+    with fleet(workers, limits) as (_, provider):
         start = time.time() + WARM_UP
         time.sleep(WARM_UP + WINDOW + 15)
         seen = provider.requests
@@ -58,7 +86,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--limit", choices=BINDING, action="append")
     parser.add_argument("--workers", type=int, action="append")
+    parser.add_argument("--no-headers", action="store_true", help="The provider states no limits.")
+    parser.add_argument("--outage", choices=OUTAGES, action="append")
+    parser.add_argument("--seconds", type=float, default=30, help="How long an outage lasts.")
     options = parser.parse_args()
-    for limit in options.limit or BINDING:
-        for workers in options.workers or (1, 4):
-            print(f"{limit}, {workers} workers: {measure(limit, workers)}", flush=True)
+    for workers in options.workers or (1, 4):
+        for status in options.outage or ():
+            found = recovery(OUTAGES[status], options.seconds, workers)
+            print(f"{options.seconds:g} s of {status}s, {workers} workers: {found}", flush=True)
+        for limit in options.limit or (() if options.outage else BINDING):
+            found = measure(limit, workers, not options.no_headers)
+            print(f"{limit}, {workers} workers: {found}", flush=True)

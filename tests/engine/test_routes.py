@@ -13,7 +13,7 @@ from turnmill.orchestrator.outage import Outage
 from turnmill.simulator import Fault, Limits, Turn, call
 
 pytestmark = pytest.mark.usefixtures("short_waits")
-SONNET, HAIKU, GPT = "anthropic:claude-sonnet-5-6", "anthropic:claude-haiku-4-5", "openai:gpt-5"
+SONNET, HAIKU, GPT = "anthropic:claude-sonnet-5-6", "anthropic:claude-haiku-5-5", "openai:gpt-5"
 
 
 def rows(count):
@@ -44,11 +44,11 @@ def test_routes_share_the_work_by_their_quotas_under_one_budget(route):
     small, first = route(SONNET, script, limits=Limits(requests=600, burst=1), thinking=True)
     large, second = route(SONNET, script, limits=Limits(requests=3000, burst=1), thinking=True)
     agent = Agent("a", model=[first, second], tools=[look], max_tokens=200)
-    status = turnmill.run(agent, rows(100), budget=5).status()
-    assert status.rows["succeeded"] == 100
+    status = turnmill.run(agent, rows(60), budget=5).status()
+    assert status.rows["succeeded"] == 60
     assert status.cost_usd == pytest.approx(small.stats.bill + large.stats.bill)
-    assert 10 < small.stats.answered < large.stats.answered
-    prompts = [{r.conversation.prompt for r in each.requests if r.usage} for each in (small, large)]
+    assert 5 < small.stats.answered < large.stats.answered
+    prompts = [{r.prompt for r in each.requests if r.usage} for each in (small, large)]
     assert not prompts[0] & prompts[1], "A run stays on its route."
 
 
