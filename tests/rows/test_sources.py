@@ -94,7 +94,7 @@ def test_no_password_is_stored_or_printed(stage, postgres_url):
     ("source", "query", "message"),
     [
         ("sqlite:///none.db", "SELECT 1", "no SQLite database"),
-        ("sqlite:///none.db", None, "--query"),
+        ("sqlite:///none.db", None, "Choose its rows with query="),
         ("nosuch://host/db", "SELECT 1", "driver"),
         ("https://127.0.0.1/rows.csv", None, "is not a path"),
         ("rows.csv", "SELECT 1", "needs a database URL"),
