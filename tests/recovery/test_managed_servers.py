@@ -1,6 +1,7 @@
 """Servers as providers run them: PostgreSQL behind a pooler, Redis with TLS, Sentinel or shards."""
 
 import os
+import signal
 import threading
 from contextlib import ExitStack, closing
 
@@ -117,7 +118,8 @@ def test_rediss_is_tls_with_a_verified_certificate(stage):
         assert "S3CRET" not in worker.output
 
 
-def test_a_fleet_follows_sentinel_through_a_failover(stage):
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_fleet_follows_sentinel_through_a_failover(stage, blow):
     stage.use_postgres()
     stage.shorten_lease()
     provider = stage.simulate(shop.script())
@@ -141,7 +143,7 @@ def test_a_fleet_follows_sentinel_through_a_failover(stage):
         (process,) = worker.workers()
         batch = turnmill.submit(shop.agent, shop.rows(*["refund:wait look:ok"] * 10))
         until(lambda: shop.started() and sentinel.client.sentinel_slaves("main"))
-        primary.stop()
+        primary.process.send_signal(blow)
         shop.let_go()
         assert batch.wait(timeout=60).rows["succeeded"] == 10
         assert replica.client.info()["role"] == "master"
@@ -176,7 +178,7 @@ def test_a_fleet_runs_on_a_cluster_of_one_shard_and_follows_its_slot_to_another(
         second("CLUSTER", "BUMPEPOCH")
         address = RedisAddress(shards[0].url)
         until(lambda: address.locate().options["port"] == shards[1].port)
-        finish("two", *["refund:ok"] * 5)
+        finish("two", *["notify:ok"] * 5)
         assert shards[1].client.info("commandstats")["cmdstat_brpop"]["calls"]
         assert (provider.stats.calls, len(shop.started())) == (20, 10)
         assert worker.workers() == [process]

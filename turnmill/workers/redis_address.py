@@ -20,7 +20,7 @@ from turnmill.redaction import remember, split_url
 TROUBLE = (redis.RedisError, OSError)
 _SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
 _HASH_TAG = "{turnmill}"
-_TIMEOUTS = {"socket_timeout": 10, "socket_connect_timeout": 5}
+_TIMEOUTS = {"socket_timeout": 5, "socket_connect_timeout": 5}
 _FORMS = (
     "TURNMILL_BROKER_URL must look like redis://:password@host:6379/0, with rediss:// for TLS, "
     "or like redis+sentinel://:password@host1:26379,host2:26379/primary-name/0."
@@ -97,6 +97,18 @@ class RedisAddress:
                 continue
         return self._locate_through(*last)
 
+    def following(self, node: RedisNode) -> Any:
+        """A class of connections that each ask again where to go, if the node can move."""
+        locate = self.locate
+
+        class Following(node.connection_class):  # type: ignore[misc,name-defined]
+            def _connect(self) -> Any:
+                now = locate().options
+                self.host, self.port = now["host"], now["port"]
+                return super()._connect()
+
+        return Following if self._sentinel or node.prefix else node.connection_class
+
     def _locate_through(self, host: str, port: int) -> RedisNode:
         node = self._node.at(host, port)
         if self._sentinel:
@@ -120,4 +132,9 @@ class RedisAddress:
             found = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._primary)
         if not found:
             raise redis.ConnectionError(f"Sentinel knows no primary named {self._primary!r}.")
-        return node.at(found[0].decode(), int(found[1]))
+        primary = node.at(found[0].decode(), int(found[1]))
+        # A sentinel that is cut off from the others may not know of a failover, so try its answer.
+        with primary.client() as client:
+            if client.role()[0] != b"master":
+                raise redis.ConnectionError(f"{self._primary} has no primary yet.")
+        return primary

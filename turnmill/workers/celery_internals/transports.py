@@ -15,7 +15,7 @@ from redis import ResponseError
 
 from turnmill import codec
 from turnmill.codec import Json
-from turnmill.workers.redis_address import RedisNode
+from turnmill.workers.redis_address import RedisAddress
 
 # Small enough that a burst is spread over all the workers that are waiting.
 _MOST_AT_ONCE = 64
@@ -44,13 +44,12 @@ class LocatedChannel(redis.Channel):  # type: ignore[misc]
 
     priority_steps: ClassVar[list[int]] = [0]
     ack_emulation = False
-    # Also how long a primary may stand still before its consumers look for another.
-    health_check_interval = 10
 
     def __init__(self, connection: Any, **options: Any) -> None:
-        self._node: RedisNode = connection.client.transport_options["address"].locate()
+        address: RedisAddress = connection.client.transport_options["address"]
+        self._node = address.locate()
         self.connection_class, self.global_keyprefix = (
-            self._node.connection_class,
+            address.following(self._node),
             self._node.prefix,
         )
         super().__init__(connection, **options)
@@ -63,6 +62,11 @@ class LocatedTransport(redis.Transport):  # type: ignore[misc]
     Channel = LocatedChannel
     # A server that has become a replica, or lost its slot, says so with an error such as this.
     connection_errors = (*redis.Transport.connection_errors, ResponseError)
+
+    def __init__(self, client: Any, **options: Any) -> None:
+        # About half of how long a primary may stand still before its consumers look for another.
+        client.transport_options.setdefault("health_check_interval", 5)
+        super().__init__(client, **options)
 
 
 class RedisChannel(LocatedChannel):
