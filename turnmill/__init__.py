@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from turnmill.api.entry import list_batches as list_batches
     from turnmill.api.entry import run as run
     from turnmill.api.entry import submit as submit
+    from turnmill.api.erasure import erase as erase
+    from turnmill.api.erasure import prune as prune
     from turnmill.api.estimates import estimate as estimate
     from turnmill.api.trials import try_out as try_out
     from turnmill.errors import TurnmillError as TurnmillError
@@ -53,6 +55,7 @@ _MODULES = {
     "api.batch": "Batch",
     "api.diffs": "diff",
     "api.caps": "list_caps set_cap",
+    "api.erasure": "erase prune",
     "api.estimates": "estimate",
     "api.entry": "find list_batches run submit",
     "api.trials": "try_out",

@@ -10,6 +10,7 @@ from turnmill.api.spool import Entry, Spool
 from turnmill.ledger import batches, keys
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
+from turnmill.ledger.tombstones import Remains
 
 
 def continues(
@@ -21,6 +22,13 @@ def continues(
         return False
     reworded = False
     for stored, entry in zip(batches.stored_rows(database, old), spool.entries(), strict=False):
+        if stored.remains:
+            if (
+                Remains.read(stored.remains).input
+                != Remains.of(keying.salt, entry.input, b"").input
+            ):
+                return False
+            continue
         if stored.input != entry.input and codec.loads(stored.input) != codec.loads(entry.input):
             return False
         if stored.opening != entry.opening:

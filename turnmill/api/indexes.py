@@ -11,6 +11,7 @@ from turnmill.ledger import batches, effects, keys
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.keys import Latest, StoredRow
+from turnmill.ledger.tombstones import NO_INPUT
 from turnmill.ledger.transaction import Transaction
 from turnmill.tools import Tool
 
@@ -75,6 +76,8 @@ def _pages(database: Database, batch: int, numbers: Sequence[int]) -> Iterator[l
 
 
 def _identify(keying: Keying, stored: StoredRow, seen: Occurrences) -> str | None:
+    if stored.input == NO_INPUT:
+        return None
     row = codec.loads(stored.input)
     if keying.key:
         return keying.by_key(row)

@@ -9,9 +9,10 @@ from turnmill.api.keying import Keying, Occurrences
 from turnmill.api.matcher import Matcher
 from turnmill.api.repeat_check import RepeatCheck
 from turnmill.api.spool import Entry, Spool
-from turnmill.ledger import batches, ids
+from turnmill.ledger import batches, ids, tombstones
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
+from turnmill.ledger.tombstones import NO_INPUT, NO_OPENING, Remains
 from turnmill.ledger.workspaces import Blob
 
 
@@ -23,9 +24,15 @@ def load(
     matcher: Matcher | None,
     check: RepeatCheck | None,
     acts: bool,
-) -> None:
+    afresh: bool,
+) -> list[int]:
     """Store the rows that come after those that the batch has. An agent that `acts` has tools that
-    are not read-only."""
+    are not read-only.
+
+    A row that was erased on request is stored empty, unless the batch starts `afresh`. Returns the
+    keys of those that keep no result, and must be ended.
+    """
+    any_erased, to_end = database.read(tombstones.exist), []
     database.write(batches.drop_rows_after, batch.id, batch.total)
     with closing(Occurrences()) as seen:
         for chunk in spool:
@@ -40,7 +47,10 @@ def load(
             ]
             if matcher:
                 matcher.match(entries, inputs)
-            to_run = [pair for pair in zip(entries, inputs, strict=True) if not pair[1].kept_in]
+            if any_erased:
+                to_end += _leave_out_erased(database, keying, inputs, afresh)
+            paired = zip(entries, inputs, strict=True)
+            to_run = [(entry, row) for entry, row in paired if not (row.kept_in or row.remains)]
             for entry, row in to_run if acts else ():
                 row.prompt = keying.prompt(entry.input, entry.opening)
             if check:
@@ -50,6 +60,25 @@ def load(
             database.write(batches.add_rows, inputs, blobs)
     if check:
         check.conclude()
+    return to_end
+
+
+def _leave_out_erased(
+    database: Database, keying: Keying, inputs: Sequence[Input], afresh: bool
+) -> list[int]:
+    marks = [tombstones.marks(keying.salt, keying.agent, r.input, r.identity) for r in inputs]
+    found = database.read(tombstones.found, [mark for each in marks for mark in each])
+    if afresh and found:
+        database.write(tombstones.lift, found)
+    if afresh:
+        return []
+    erased = [row for row, own in zip(inputs, marks, strict=True) if not found.isdisjoint(own)]
+    for row in erased:
+        row.remains = codec.dumps(Remains.of(keying.salt, row.input, row.opening, on_request=True))
+        row.input, row.opening = NO_INPUT, NO_OPENING
+        if not row.kept_in:
+            row.previous = row.home = None
+    return [row.key for row in erased if not row.kept_in]
 
 
 def _identify_by_content(entries: Sequence[Entry], keying: Keying, seen: Occurrences) -> None:

@@ -11,11 +11,12 @@ from turnmill.agents.moves import Opening
 from turnmill.agents.sight import Sight
 from turnmill.api.spool import Entry
 from turnmill.errors import InputError
-from turnmill.ledger import batches, followers, ids, keys
+from turnmill.ledger import batches, effects, followers, ids, keys
 from turnmill.ledger.batches import Input, RowCounts, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.keys import Twin
 from turnmill.ledger.tallies import Tally
+from turnmill.ledger.tombstones import Remains
 
 
 class AgentChanged(InputError):
@@ -99,7 +100,7 @@ class Matcher:
     def _keep(self, entry: Entry, row: Input, twin: Twin, earlier: _Earlier) -> None:
         if earlier.version != self._version:
             self._accept(earlier, earlier.changes)
-        elif not (self._sight.renders or entry.files):
+        elif not (self._sight.renders or entry.files or twin.remains):
             row.opening = b""  # Its home's serves.
         row.previous, row.home, row.kept_in = None, twin.key, self.kept.batch_id
         self.counts.kept += 1
@@ -111,6 +112,13 @@ class Matcher:
     def _is_same(self, entry: Entry, twin: Twin, earlier: _Earlier) -> bool:
         sight = self._sight
         alike = sight.opening_tells_all and not earlier.changes
+        if twin.remains:
+            left, today = (
+                Remains.read(twin.remains),
+                Remains.of(self._salt, entry.input, entry.opening),
+            )
+            same = left.opening == today.opening and (alike or left.input == today.input)
+            return same or left.on_request
         if entry.opening == twin.opening and (alike or entry.input == twin.input):
             return True
         then, stored = codec.loads(twin.input), codec.decode(twin.opening, Opening)
@@ -129,6 +137,10 @@ class Matcher:
         if not (self._terms.keep_results or theirs in self._accepted_before):
             raise AgentChanged(earlier.batch.name.partition("~")[0] or "that was deleted", changes)
         self.accepted.add(theirs)
+
+    @cached_property
+    def _salt(self) -> str:
+        return self._database.read(effects.salt)
 
     @cached_property
     def _accepted_before(self) -> set[str]:

@@ -156,7 +156,12 @@ class Products(Generic[OutputT]):
         return map(self._typed, results.read(self._database, self.id, rows))
 
     def _typed(self, result: Result[Any]) -> Result[OutputT]:
-        if self._agent and self._agent.output.schema and result.status == "succeeded":
+        if (
+            self._agent
+            and self._agent.output.schema
+            and result.status == "succeeded"
+            and not result.error
+        ):
             return replace(result, output=self._revive(self._agent.output, result))
         return result
 

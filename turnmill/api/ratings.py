@@ -12,6 +12,7 @@ from turnmill import codec
 from turnmill.api import answers, results
 from turnmill.api.batch import Batch
 from turnmill.api.pages import last_started
+from turnmill.api.results import is_erased
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pages, ratings
 from turnmill.ledger.ratings import digest as digest
@@ -47,6 +48,8 @@ def rate(batch: Batch[Any], row: int, person: str, rating: Rating, seen: str | N
     `seen` is the `digest` of the answer that they looked at.
     """
     result = batch.result(row)
+    if is_erased(result):
+        raise InputError(f"Row {row} has been erased, so there is nothing to rate.")
     if result.status not in ("succeeded", "failed"):
         raise InputError(f"Row {row} is {result.status}. Rate it once it has succeeded or failed.")
     answer = digest(result.output)

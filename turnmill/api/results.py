@@ -9,6 +9,7 @@ from turnmill import codec
 from turnmill.errors import InputError
 from turnmill.ledger import batches, ids, ratings, reports
 from turnmill.ledger.database import Database
+from turnmill.ledger.tombstones import ERASED, WHY
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import StoredRun
 from turnmill.money import usd
@@ -85,7 +86,7 @@ def _result(
         data,
         status,
         None if run.output is None else codec.loads(run.output),
-        RowError(run.error_kind, codec.loads(run.error or b'""')) if run.error_kind else None,
+        _error(run),
         None if run.unpriced else usd(run.cost),
         run.model_calls,
         run.tool_calls,
@@ -95,3 +96,14 @@ def _result(
         version=version,
         model=run.model or (first_model if run.model_calls else None),
     )
+
+
+def _error(run: StoredRun) -> RowError | None:
+    if run.error_kind:
+        return RowError(run.error_kind, codec.loads(run.error or b'""'))
+    return RowError(ERASED, WHY) if run.state == "succeeded" and run.output is None else None
+
+
+def is_erased(result: Result[Any]) -> bool:
+    """A row of an old batch may have lost its input, while a newer one keeps its answer."""
+    return result.input == {} or (result.error is not None and result.error.kind == ERASED)

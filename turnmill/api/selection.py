@@ -6,6 +6,7 @@ from typing import Any
 
 from turnmill.agents.prompts import as_text
 from turnmill.agents.sight import cell_text
+from turnmill.codec import Json
 from turnmill.errors import InputError
 from turnmill.rows import Result, find_column
 from turnmill.rows.columns import listing
@@ -33,6 +34,17 @@ def matching(
     pairs = where.items() if isinstance(where, Mapping) else map(_pair, where)
     tests = [(_reader(name, columns, fields), _folded(as_text(value))) for name, value in pairs]
     return {r.row for r in results if all(_folded(read(r)) == value for read, value in tests)}
+
+
+def input_test(where: Where) -> tuple[list[str], Callable[[Json], bool]]:
+    """The columns that are named, and whether an input has every one of the values."""
+    given = [where] if isinstance(where, str) else where
+    pairs = given.items() if isinstance(given, Mapping) else map(_pair, given)
+    wanted = [(name.strip(), _folded(cell_text({"": value}, ""))) for name, value in pairs]
+    if not wanted or not all(name and value for name, value in wanted):
+        raise InputError("Name the rows by a column and a value that is not blank: COLUMN=VALUE.")
+    names = [name for name, _ in wanted]
+    return names, lambda row: all(_folded(cell_text(row, name)) == v for name, v in wanted)
 
 
 def _span(text: str) -> tuple[int, int]:

@@ -23,7 +23,17 @@ from turnmill.api.options import SubmitOptions, check, max_age
 from turnmill.api.repeat_check import RepeatCheck, acting_tools
 from turnmill.api.spool import Spool
 from turnmill.errors import InputError, TurnmillError
-from turnmill.ledger import batches, control, deletion, effects, handover, keys, leases, tallies
+from turnmill.ledger import (
+    batches,
+    control,
+    deletion,
+    effects,
+    erasure,
+    handover,
+    keys,
+    leases,
+    tallies,
+)
 from turnmill.ledger.batches import RowCounts, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
@@ -134,6 +144,7 @@ class _Submission:
         self._database, self._agent, self._definition = database, agent, definition
         self._name, self._options, self._reader = name, options, reader
         self._rehearsal, self._trial = rehearsal, trial
+        self._erased: list[int] = []
         self._acting = [] if trial else acting_tools(agent)
         self._old = old = database.read(batches.named, name)
         self._terms = Terms(
@@ -231,7 +242,8 @@ class _Submission:
         lifted = self._options.get("repeat_side_effects") or batch.options.lifted_at
         if self._acting and not lifted:
             check = RepeatCheck(database, keying, self._acting)
-        loader.load(database, batch, spool, keying, matcher, check, bool(self._acting))
+        acts, afresh = bool(self._acting), self._terms.new and not self._trial
+        self._erased = loader.load(database, batch, spool, keying, matcher, check, acts, afresh)
         return matcher
 
     def _announce(
@@ -245,6 +257,8 @@ class _Submission:
         """What the user should know before anything is spent."""
         how, notes = batch.options, list(self._reader.notes)
         to_start = total - batch.total - (matcher.counts.kept if matcher else 0)
+        if self._erased:
+            notes.append(f"Rows that were erased, and are left empty: {len(self._erased):,}.")
         if how.rehearsal:
             to_start += batch.total - (how.counts.kept if how.counts else 0)
         if matcher and matcher.counts.new and self._acting and not self.keying.key:
@@ -270,6 +284,7 @@ class _Submission:
         if replaced:
             _retire(tx, replaced, stop=terms.new or self._trial)
         how = batches.get(tx, id, lock=True).options
+        control.call_off(tx, self._erased, erasure.ENDING)
         how.key, how.trial, how.source = (
             list(keying.key),
             self._trial,

@@ -111,7 +111,9 @@ class TableExport:
                 return
 
     def _chunks(self, found: Iterable[Result[Any]]) -> Iterator[list[Record]]:
-        return self._sink.chunks(each for each in found if each.status in _ENDED)
+        return self._sink.chunks(
+            r for r in found if r.status in _ENDED and not results.is_erased(r)
+        )
 
     def _retrying(self, patience: float) -> Retrying:
         def pause(seconds: float) -> None:
@@ -136,6 +138,8 @@ class TableExport:
         """A key's column is of whole numbers only if every row's is."""
         whole = set(self._key)
         for result in results.read(self._database, self._batch.id, range(1, self._batch.total + 1)):
+            if results.is_erased(result):
+                continue
             whole = {name for name in whole if _is_int64(result.input.get(name))}
             if not whole:
                 break

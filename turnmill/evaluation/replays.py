@@ -14,6 +14,7 @@ from turnmill.agents.output import Output
 from turnmill.agents.prompts import Prompt
 from turnmill.api.batch import Batch
 from turnmill.api.entry import enter, find
+from turnmill.api.results import is_erased
 from turnmill.api.unattended import in_this_process, see_through
 from turnmill.codec import Json
 from turnmill.errors import InputError
@@ -54,7 +55,7 @@ def replay(
     for result in found.results():
         if replayed.rows == limit:
             break
-        if result.status not in ("succeeded", "failed"):
+        if result.status not in ("succeeded", "failed") or is_erased(result):
             continue
         replayed.rows, last = replayed.rows + 1, result.row
         family = found.deployment.database.read(reports.family, found.id, result.row)

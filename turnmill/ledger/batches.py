@@ -116,6 +116,7 @@ class Input(Struct):
     previous: int | None = None
     home: int | None = None
     kept_in: int | None = None
+    remains: bytes | None = None
 
 
 _COLUMNS = columns(batches, StoredBatch, options=BatchOptions, pause=Pause)

@@ -14,7 +14,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from turnmill.errors import DiskFull, ServerError, TurnmillError
 from turnmill.ledger import migrations
-from turnmill.ledger.tables import identity
+from turnmill.ledger.tables import identity, metadata
 from turnmill.ledger.transaction import Transaction
 from turnmill.redaction import remember, split_url
 
@@ -168,6 +168,18 @@ class Database:
                     with suppress(DBAPIError):
                         connection.rollback()
             time.sleep(_LOCK_RETRY)
+
+    def vacuum(self) -> bool:
+        """Free the space of what was deleted. False if a reader keeps SQLite's log from going.
+
+        SQLite's file is written afresh, which makes writers wait. PostgreSQL holds up nobody.
+        """
+        with self._connection() as connection:
+            if not self.file:
+                connection.exec_driver_sql(f"VACUUM (SKIP_LOCKED) {', '.join(metadata.tables)}")
+                return True
+            connection.exec_driver_sql("VACUUM")
+            return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
 
     def _file_lock(self, name: str) -> FileLock:
         # A lock's file stays for good, so names of one kind share a few.

@@ -98,6 +98,7 @@ def retry(tx: Transaction, id: int, chosen: Sequence[int], choice: Choice) -> Re
     batch = batches.get(tx, id, lock=True)
     if batch.state == "cancelled":
         return Retried()
+    chosen = keys.unerased(tx, chosen)
     if batch.state == "ended":
         batches.amend(tx, id, state="active")
     if choice.lift:

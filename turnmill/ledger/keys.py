@@ -24,7 +24,7 @@ _HOME = _homes.c.key == func.coalesce(rows.c.home, rows.c.key)
 _ITS_RUN = runs.c.id == id_sql.root_in(_homes.c.key)
 _TWINS = (
     select(latest.c.identity, _homes.c.key, _homes.c.input, _homes.c.opening)
-    .add_columns(runs.c.state, runs.c.ended_at, runs.c.cost, runs.c.tool_errors)
+    .add_columns(runs.c.state, runs.c.ended_at, runs.c.cost, runs.c.tool_errors, _homes.c.remains)
     .join_from(latest, rows, rows.c.key == latest.c.row_key)
     .join(_homes, _HOME)
     .outerjoin(runs, _ITS_RUN)
@@ -55,6 +55,7 @@ class Twin(Struct):
     ended_at: float | None
     cost: int | None
     tool_errors: int | None
+    remains: bytes | None
 
 
 class StoredRow(Struct):
@@ -98,6 +99,12 @@ def homes(tx: Transaction, keys: Collection[int]) -> dict[int, tuple[int, str]]:
     """For each row that still exists, the key and the subject of the row that answers it."""
     found = tx.all(_HOMES, keys=keys)
     return {key: (home, subject(home, identity)) for key, home, identity in found}
+
+
+def unerased(tx: Transaction, keys: Collection[int]) -> list[int]:
+    query = select(rows.c.key).join_from(rows, _homes, _HOME).where(among(rows.c.key, "keys"))
+    whole = rows.c.remains.is_(None), _homes.c.remains.is_(None)
+    return tx.scalars(query.where(*whole).order_by(rows.c.key), keys=keys)
 
 
 def stored(tx: Transaction, batch: int, numbers: Sequence[int]) -> list[StoredRow]:

@@ -7,6 +7,7 @@ large one's.
 import hashlib
 import secrets
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from sqlalchemy.exc import DBAPIError
 
 from turnmill import codec
 from turnmill.errors import InputError
+from turnmill.ledger import ids, keys
 from turnmill.ledger.memory_tables import memories, namespaces
 from turnmill.ledger.transaction import Transaction, among, columns
 
@@ -66,6 +68,7 @@ class _Memory(Struct):
     text: bytes
     at: float
     vector: bytes | None
+    subject: str | None
 
 
 def digest(*parts: str) -> str:
@@ -93,10 +96,19 @@ def known(tx: Transaction, space: Namespace, digests: Collection[str]) -> set[st
 
 
 def add(
-    tx: Transaction, name: str, embedder: str, source: str, texts: Sequence[str], vectors: Vectors
+    tx: Transaction,
+    name: str,
+    embedder: str,
+    source: str,
+    texts: Sequence[str],
+    vectors: Vectors,
+    run: str | None = None,
 ) -> int:
     """Store those of the texts that the source does not have yet, and return how many."""
-    size = vectors.shape[1]
+    size, subject = vectors.shape[1], None
+    # A tool that is tested alone has a run of no batch.
+    with suppress(ValueError):
+        subject = next((s for _, s in keys.homes(tx, [ids.row_key_of(run or "")]).values()), None)
     while not (space := namespace(tx, name, embedder, size, lock=True)):
         about = embedder, size, _has_pgvector(tx), secrets.token_hex(16)
         tx.write("ensure", namespaces, [Namespace(digest(name), codec.dumps(name), *about)])
@@ -106,7 +118,9 @@ def add(
     origin, rows, apart = (digest(source), codec.dumps(source)), [], []
     for serial, (key, (words, vector)) in enumerate(wanted.items(), space.last + 1):
         blob = None if space.in_pgvector else vector.astype("<f4").tobytes()
-        rows.append(_Memory(space.id, serial, key, *origin, codec.dumps(words), tx.now, blob))
+        rows.append(
+            _Memory(space.id, serial, key, *origin, codec.dumps(words), tx.now, blob, subject)
+        )
         if space.in_pgvector:
             apart.append({"id": space.id, "serial": serial, "vector": _literal(vector)})
     tx.write("insert", memories, rows)

@@ -3,7 +3,7 @@
 from sqlalchemy import Index
 from sqlmodel import Field
 
-from turnmill.ledger.tables import Id, LedgerModel, counter, key, moment, table_of
+from turnmill.ledger.tables import Id, LedgerModel, counter, key, moment, some, table_of
 
 
 class NamespaceRow(LedgerModel, table=True):
@@ -26,6 +26,7 @@ class MemoryRow(LedgerModel, table=True):
     __table_args__ = (
         Index("turnmill_memories_digest", "namespace_id", "digest", unique=True),
         Index("turnmill_memories_source", "namespace_id", "source_id"),
+        some("turnmill_memories_subject", "subject", where="subject IS NOT NULL"),
     )
     namespace_id: str = key()
     serial: int = Field(primary_key=True)
@@ -34,6 +35,7 @@ class MemoryRow(LedgerModel, table=True):
     source: bytes
     text: bytes
     at: float = moment()
+    subject: str | None = Field(sa_type=Id)  # the row it was made for, as effects name it
     vector: bytes | None  # little-endian float32
 
 

@@ -106,6 +106,14 @@ class InputRow(LedgerModel, table=True):
     kept_in: int | None  # its own batch, once it counts there as kept or following
     following: bool = Field(sa_column_kwargs={"server_default": text("false")})
     lifted_at: float | None = moment()  # a retry has allowed it to repeat the effects before then
+    remains: bytes | None  # digests of what it held, once it has been erased
+
+
+class TombstoneRow(LedgerModel, table=True):
+    """The identity or the digest of a row that was erased on request."""
+
+    __tablename__ = "turnmill_tombstones"
+    mark: str = key()
 
 
 class LatestRow(LedgerModel, table=True):
@@ -448,6 +456,7 @@ batches = table_of(BatchRow)
 rows = table_of(InputRow)
 # Spelt as its index is, or SQLite would not use that.
 IS_FOLLOWING: Any = literal_column("turnmill_rows.following")
+tombstones = table_of(TombstoneRow)
 latest = table_of(LatestRow)
 indexed = table_of(IndexedRow)
 aliases = table_of(AliasRow)

@@ -24,7 +24,7 @@ HARMLESS_HOLDS: tuple[Hold, ...] = ("approval", "rehearsal")
 # How a hold ends with no decision: with its batch, with a late result, or with its rehearsal.
 Lapse = Literal["cancelled", "finished", "released"]
 # The kinds of error that leave a run cancelled, and not failed.
-CALLED_OFF = ("cancelled", "superseded")
+CALLED_OFF = ("cancelled", "superseded", "erased")
 
 Outcome = Literal[
     "ok",

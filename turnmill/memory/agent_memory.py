@@ -107,14 +107,14 @@ class Memory:
         """
         if not note.strip() or len(note) > _LONGEST_NOTE:
             raise ToolError(f"A note holds 1 to {_LONGEST_NOTE:,} characters.")
-        self._store().add(note, namespace=self.namespace_of(context.row))
+        self._store().add(note, namespace=self.namespace_of(context.row), run=context.run_id)
         return "Stored."
 
     def _store_exchange(self, context: ToolContext, prompt: str, answer: Any) -> None:
         """Store a finished exchange."""
         asked, said = cut(prompt, _LONGEST_NOTE), cut(as_text(answer), _LONGEST_NOTE)
         text = f"Asked: {asked}\nAnswered: {said}"
-        self._store().add(text, namespace=self.namespace_of(context.row))
+        self._store().add(text, namespace=self.namespace_of(context.row), run=context.run_id)
 
     def _recall(self, context: ToolContext, query: str) -> str:
         """The matches for a query, one to a line."""

@@ -44,10 +44,13 @@ class MemoryStore:
         self.embedder = Embedder(embedder)
         self._site = deployment or Deployment.from_environment()
 
-    def add(self, text: str, *, namespace: str = "default", source: str = "") -> int:
+    def add(
+        self, text: str, *, namespace: str = "default", source: str = "", run: str | None = None
+    ) -> int:
         """Store a text, and return how many of its chunks were new.
 
-        With a `source`, it replaces what was stored from that source before.
+        With a `source`, it replaces what was stored from that source before. What is stored for
+        a `run`, as `context.run_id` names it, is erased with that run's row.
         """
         if not namespace.strip():
             raise InputError("A namespace's name cannot be blank.")
@@ -61,7 +64,7 @@ class MemoryStore:
         def store_from(start: int) -> int:
             some = new[start : start + _EMBED_AT_ONCE]
             vectors = self.embedder.embed(some)
-            return database.write(memories.add, namespace, name, source, some, vectors)
+            return database.write(memories.add, namespace, name, source, some, vectors, run)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             added = sum(pool.map(store_from, range(0, len(new), _EMBED_AT_ONCE)))
