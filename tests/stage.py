@@ -54,8 +54,11 @@ class Process(subprocess.Popen):
 
     def workers(self):
         """The children of `turnmill worker` that do its work."""
-        children = psutil.Process(self.pid).children()
-        return [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # It has just been killed.
+                found += [child] * ("--multiprocessing-fork" in child.cmdline())
+        return found
 
 
 class Stage:

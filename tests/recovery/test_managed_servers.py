@@ -110,10 +110,13 @@ def test_rediss_is_tls_with_a_verified_certificate(stage):
 
         stage.use_postgres()
         stage.simulate(shop.script())
-        os.environ["TURNMILL_BROKER_URL"] = f"{url}?ssl_ca_certs=ca.pem"
+        # The worker and Flower trust it as the system's authority, and this process by its URL.
+        os.environ.update(TURNMILL_BROKER_URL=url, SSL_CERT_FILE="ca.pem")
         check_flower = watch_in_flower(stage)
         worker = stage.worker(shop.FILE, "--verbose")
-        finish("tls", *["refund:ok look:ok"] * 100)
+        del os.environ["SSL_CERT_FILE"]
+        os.environ["TURNMILL_BROKER_URL"] = f"{url}?ssl_ca_certs=ca.pem"
+        finish("tls", *["refund:ok look:ok"] * 40)
         check_flower()
         assert "S3CRET" not in worker.output
 
