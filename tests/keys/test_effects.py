@@ -185,3 +185,18 @@ def test_the_record_can_be_lifted_for_a_batch_or_a_retry(desk):
     redone(desk, last)
     assert len(desk.refunds) == len(set(desk.keys)) == 3
     assert outputs(batch)[0].endswith("receipt 2")
+
+
+def test_a_lifted_batch_repeats_its_effects_only_once(desk):
+    desk.run(REFUND, "monday")
+    redone(desk, desk.run(REFUND, "monday", new=True, repeat_side_effects=True))
+    assert len(desk.refunds) == 2
+
+
+def test_a_renamed_tool_is_held_beside_the_same_call_under_its_old_name(desk):
+    desk.run(REFUND, "monday")
+    desk.provider.script = lambda conversation: (
+        "Done." if conversation.turn else turnmill.simulator.call("repay", order_id="A", amount=20)
+    )
+    batch = desk.run(REFUND, "monday", desk.agent(refund={"name": "repay"}), new=True)
+    assert ([call.reason for call in batch.approvals()], len(desk.refunds)) == (["repeat"], 1)

@@ -270,3 +270,21 @@ def test_what_a_killed_command_left_is_taken_over_at_once(desk, stage):
     assert "Rows: 0 new, 0 changed, 3 kept, 1 unfinished." in said
     assert [row["output"] for row in stage.read("b.jsonl")] == [f"hello {n}" for n in (4, 3, 2, 1)]
     assert turnmill.find().status().model_calls == 1
+
+
+def test_another_key_with_the_same_values_confuses_no_rows(ledger, desk):
+    rows = [ticket(n, f"refund O{n} 5", line=str(5 - n)) for n in range(1, 5)]
+    desk.run(rows, "monday", key="line")
+    assert came_as(desk.run(rows, "tuesday")) == (0, 0, 4, 0)
+    edited = [row | {"body": f"{row['body']}!"} for row in rows]
+    assert desk.run(edited, "wednesday").status().state == "finished"
+    assert len(desk.refunds) == 4
+    late = desk.run([ticket(9, "hello", line="1")], "thursday")
+    assert came_as(late) == (1, 0, 0, 0)
+
+
+def test_a_renamed_key_column_forgets_nothing(desk):
+    desk.run([ticket(1, "refund A 20"), ticket(2, "hello")], "monday")
+    rows = [{"ref": "1", "body": "refund A 20!"}, {"ref": "2", "body": "hello"}]
+    assert came_as(desk.run(rows, "tuesday", key="ref")) == (0, 1, 1, 0)
+    assert desk.refunds == [("A", 20)]

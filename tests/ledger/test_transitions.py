@@ -19,10 +19,10 @@ from turnmill.ledger import (
     batches,
     control,
     deletion,
-    handover,
     holds,
     ids,
     leases,
+    reruns,
     retries,
     schedule,
     tables,
@@ -203,7 +203,7 @@ class Ledger(RuleBasedStateMachine):
         choice, before = retries.Choice(tool_errors=tool_errors), self.records
         self.database.write(control.revive, self.batch, True)
         chosen = self.database.read(retries.candidates, self.batch, choice)
-        report = self.database.write(handover.retry, self.batch, chosen, choice)
+        report = self.database.write(reruns.retry, self.batch, chosen, choice)
         self.look()
         aside = [record for record in before if record not in self.records]
         assert tool_errors or not any(record.effect for record in aside)

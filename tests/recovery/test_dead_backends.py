@@ -169,6 +169,7 @@ def test_retry_works_at_once_after_a_kill_and_cancel(stage):
         "rows": 2,
         "would_repeat_side_effects": 0,
         "still_running": 0,
+        "superseded": 0,
     }
     stage.cli(*arguments)
     assert provider.stats.calls == 4

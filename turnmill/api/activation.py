@@ -33,7 +33,8 @@ def activate(
     # A rehearsal disturbs no other batch.
     if not rehearsal and how.counts:
         sources |= handover.link(tx, batch, 0 if how.rehearsal else linked)
-        if not how.key and (dropped := handover.drop_absent(tx, batch)):
+        limited = options.get("limit") == batch.total
+        if not how.key and (dropped := handover.drop_absent(tx, batch, limited)):
             notes.append(
                 f"Unfinished rows that are no longer in the input, cancelled: {dropped:,}."
             )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from turnmill.agents.member import AnyAgent
 from turnmill.api.status import Progress, moves, unattended_siblings
+from turnmill.ledger import batches
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 
@@ -115,7 +116,8 @@ class _Restarter:
 
     def _may_leave(self, tx: Transaction) -> bool:
         self._asked = False
-        settled = not self._can_move(Progress(tx, self._database, self._batch))
+        deleted = batches.name_of(tx, self._batch) is None
+        settled = deleted or not self._can_move(Progress(tx, self._database, self._batch))
         with self._deciding:
             self._leaving = settled and not self._asked
             return self._leaving

@@ -28,6 +28,7 @@ from turnmill.ledger import (
     deletion,
     divergences,
     handover,
+    reruns,
     retries,
 )
 from turnmill.ledger.batches import Pause
@@ -161,7 +162,7 @@ class Batch(Products[OutputT]):
 
     def cancel(self) -> list[str]:
         """End every row that has not ended, and keep the results so far. Returns any warnings."""
-        self._database.write(control.cancel, self.id)
+        self._database.write(handover.cancel, self.id)
         self._note("cancelled")
         self._courier.start()
         return economy.call_off(self._database, self.id)
@@ -214,10 +215,10 @@ class Batch(Products[OutputT]):
         with self._agents_lock():
             chosen = database.read(retries.candidates, self.id, choice)
             everything = not (kinds or tool_errors) and choice.rows is None
-            report = Retried(database.write(control.revive, self.id, everything))
+            report = database.write(reruns.revive, self.id, everything)
             for start in range(0, len(chosen), _RETRY_AT_ONCE):
                 some = chosen[start : start + _RETRY_AT_ONCE]
-                report.add(database.write(handover.retry, self.id, some, choice))
+                report.add(database.write(reruns.retry, self.id, some, choice))
         if report.rows:
             self._note("retried")
         if selected and not (kinds or tool_errors or report.still_running):

@@ -11,7 +11,7 @@ from turnmill.api.deployment import Deployment
 from turnmill.api.keying import identity_of
 from turnmill.api.pages import address
 from turnmill.api.transcripts import Event, walk
-from turnmill.ledger import effects, followers, ids, keys, pages
+from turnmill.ledger import effects, followers, ids, keys, pages, succession
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.effects import Earlier
 from turnmill.ledger.transaction import Transaction
@@ -48,8 +48,9 @@ def of_key(
     tx: Transaction, agent: str, values: Sequence[str]
 ) -> tuple[list[tuple[int, int]], list[Earlier]]:
     """The batch and row of each run, newest first, and the calls with effects, oldest first."""
-    identity = identity_of(effects.salt(tx), agent, [value.strip() for value in values])
-    found = keys.history(tx, identity)
+    space = next((key.space for key in keys.used(tx, agent)), "")
+    identity = identity_of(effects.salt(tx), agent, space, [value.strip() for value in values])
+    found = succession.history(tx, identity)
     places = [(ids.batch_of_key(key), ids.row_number(key)) for key in found]
     return places, effects.of_subjects(tx, [identity])
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from turnmill import codec
+from turnmill.agents.definition import Definition
 from turnmill.agents.moves import Call, Opening
 from turnmill.api.keying import Keying, Occurrences
 from turnmill.digests import salted
-from turnmill.ledger import batches, effects, keys
+from turnmill.ledger import batches, effects, ids, keys
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
-from turnmill.ledger.keys import Latest, StoredRow
+from turnmill.ledger.keys import Latest, StoredRow, Twin
 from turnmill.ledger.tombstones import NO_INPUT
 from turnmill.ledger.transaction import Transaction
 from turnmill.tools import Tool
@@ -19,20 +20,39 @@ _OWN_AT_ONCE = 50_000
 _AT_ONCE = 2000
 
 
-def index_rows(database: Database, keying: Keying, version: str) -> None:
+def index_rows(database: Database, keying: Keying) -> None:
     """Hold the agent's lock. Whatever is cut short is done again by the next submission."""
-    origin = None if keying.key else keying.origin
-    for batch, native in database.read(keys.unindexed, keying.scheme, keying.agent, origin):
-        if not batch.options.rehearsal:
-            if native:
-                index_own(database, batch)
-            else:
-                _adopt(database, keying, batch)
-            database.write(keys.mark, keying.scheme, batch.id, batch.total, native=native)
-        elif database.read(batches.definition, batch.id).version == version:
-            # Of a pilot, only the rows that it has paid for count.
+    for batch, native in _unindexed(database, keying):
+        if batch.options.rehearsal:
+            continue
+        if native:
+            index_own(database, batch)
+        else:
             _adopt(database, keying, batch)
-            database.write(keys.mark, keying.scheme, batch.id, 0, native=native)
+        database.write(keys.mark, keying.scheme, batch.id, batch.total, native=native)
+
+
+def pilots(database: Database, keying: Keying, definition: Definition) -> dict[str, Twin]:
+    """What estimates with this very agent have paid for, by identity.
+
+    These rows stay out of the index, where an export that was never run would hide real results.
+    """
+    found: dict[str, Twin] = {}
+    for batch, native in _unindexed(database, keying):
+        if not batch.options.rehearsal or batch.options.prompt_source != keying.sight.source:
+            continue
+        if any(definition.changes_since(database.read(batches.definition, batch.id))):
+            continue
+        twins = {twin.key: twin for twin in database.read(keys.piloted, batch.id)}
+        if native:
+            found |= {twin.identity: twin for twin in twins.values()}
+        elif twins:
+            # Without a key, a row's identity depends on the rows before it.
+            numbers = sorted(map(ids.row_number, twins))
+            pages = _named(database, keying, batch.id, numbers if keying.key else _all(batch))
+            found |= {name: twins[r.key] for page in pages for name, r in page if r.key in twins}
+            database.write(keys.mark, keying.scheme, batch.id, 0, native=False)
+    return found
 
 
 def index_once(database: Database, salt: str, tools: Iterable[Tool]) -> None:
@@ -58,21 +78,28 @@ def index_own(database: Database, batch: StoredBatch) -> None:
         database.write(keys.enter, entries)
 
 
+def _unindexed(database: Database, keying: Keying) -> list[tuple[StoredBatch, bool]]:
+    origin = None if keying.key else keying.origin
+    return database.read(keys.unindexed, keying.scheme, keying.agent, origin)
+
+
 def _adopt(database: Database, keying: Keying, batch: StoredBatch) -> None:
+    for page in _named(database, keying, batch.id, _all(batch)):
+        database.write(_enter, page)
+
+
+def _all(batch: StoredBatch) -> range:
+    return range(1, batch.total + 1)
+
+
+def _named(
+    database: Database, keying: Keying, batch: int, numbers: Sequence[int]
+) -> Iterator[list[tuple[str, StoredRow]]]:
     """Recognise rows that were stored with no identity, or another, by their stored input."""
-    pilot = batch.options.rehearsal
-    # Without a key, a row's identity depends on the rows before it.
-    numbers = database.read(keys.started, batch.id) if pilot and keying.key else None
     with closing(Occurrences()) as seen:
-        for page in _pages(database, batch.id, numbers or range(1, batch.total + 1)):
-            found = [(_identify(keying, row, seen), row) for row in page]
-            named = [(name, row) for name, row in found if name and (row.state or not pilot)]
-            database.write(_enter, named)
-
-
-def _pages(database: Database, batch: int, numbers: Sequence[int]) -> Iterator[list[StoredRow]]:
-    for start in range(0, len(numbers), _AT_ONCE):
-        yield database.read(keys.stored, batch, numbers[start : start + _AT_ONCE])
+        for start in range(0, len(numbers), _AT_ONCE):
+            page = database.read(keys.stored, batch, numbers[start : start + _AT_ONCE])
+            yield [(name, row) for row in page if (name := _identify(keying, row, seen))]
 
 
 def _identify(keying: Keying, stored: StoredRow, seen: Occurrences) -> str | None:

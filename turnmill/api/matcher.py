@@ -1,9 +1,10 @@
 """Which of an input's rows are new, changed, kept or unfinished."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from turnmill import codec
 from turnmill.agents.definition import Definition
@@ -17,6 +18,8 @@ from turnmill.ledger.database import Database
 from turnmill.ledger.keys import Twin
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.tombstones import Remains
+
+_CameAs = Literal["new", "changed", "kept", "unfinished", "redone"]
 
 
 class AgentChanged(InputError):
@@ -60,12 +63,18 @@ class Matcher:
     """`kept` totals the results that are kept, and `failed` maps such rows to their homes."""
 
     def __init__(
-        self, database: Database, batch: int, definition: Definition, sight: Sight, terms: Terms
+        self,
+        database: Database,
+        batch: int,
+        definition: Definition,
+        sight: Sight,
+        terms: Terms,
+        pilots: Mapping[str, Twin],
     ) -> None:
         self.counts, self.kept = RowCounts(), Tally(batch)
         self.failed: dict[int, int] = {}
         self.accepted: set[str] = set()
-        self._database, self._definition = database, definition
+        self._database, self._definition, self._pilots = database, definition, pilots
         self._sight, self._terms, self._version = sight, terms, definition.version
         self._oldest = time.time() - terms.max_age if terms.max_age else 0
         self._earlier: dict[int, _Earlier] = {}
@@ -74,36 +83,41 @@ class Matcher:
         """Point each of the `inputs` to its twin, as `previous`, `home` or both."""
         twins = self._database.read(keys.twins, [entry.identity or "" for entry in entries])
         for entry, row in zip(entries, inputs, strict=True):
-            if twin := twins.get(entry.identity or ""):
-                self._meet(entry, row, twin)
-            else:
-                self.counts.new += 1
+            twin, pilot = twins.get(entry.identity or ""), self._pilots.get(entry.identity or "")
+            came_as = self._judge(entry, twin) if twin else "new"
+            row.previous = twin.key if twin else None
+            if twin and came_as == "kept":
+                self._keep(entry, row, twin)
+            elif twin and came_as == "unfinished":
+                self._go_on(row, twin)
+            elif pilot and (piloted := self._judge(entry, pilot)) in ("kept", "unfinished"):
+                came_as, row.home, row.previous = piloted, pilot.key, row.previous or pilot.key
+            setattr(self.counts, came_as, getattr(self.counts, came_as) + 1)
 
-    def _meet(self, entry: Entry, row: Input, twin: Twin) -> None:
-        earlier, ended = self._batch_of(twin), twin.state in ("succeeded", "failed")
-        row.previous = twin.key
+    def _judge(self, entry: Entry, twin: Twin) -> _CameAs:
+        earlier = self._batch_of(twin)
         if self._terms.new or earlier.given_up:
-            self.counts.redone += 1
-        elif not self._is_same(entry, twin, earlier):
-            self.counts.changed += 1
-        elif ended and (twin.ended_at or 0) < self._oldest:
-            self.counts.redone += 1
-        elif ended:
-            self._keep(entry, row, twin, earlier)
-        else:
-            self.counts.unfinished += 1
-            if twin.state == "open" and earlier.version != self._version:
-                self._accept(earlier, earlier.changes)
-            # A history is bound to the version that began it.
-            row.home = None if twin.state == "open" and earlier.changes else twin.key
+            return "redone"
+        if not self._is_same(entry, twin, earlier):
+            return "changed"
+        if twin.state not in ("succeeded", "failed"):
+            return "unfinished"
+        return "redone" if (twin.ended_at or 0) < self._oldest else "kept"
 
-    def _keep(self, entry: Entry, row: Input, twin: Twin, earlier: _Earlier) -> None:
+    def _go_on(self, row: Input, twin: Twin) -> None:
+        earlier = self._batch_of(twin)
+        if twin.state == "open" and earlier.version != self._version:
+            self._accept(earlier, earlier.changes)
+        # A history is bound to the version that began it.
+        row.home = None if twin.state == "open" and earlier.changes else twin.key
+
+    def _keep(self, entry: Entry, row: Input, twin: Twin) -> None:
+        earlier = self._batch_of(twin)
         if earlier.version != self._version:
             self._accept(earlier, earlier.changes)
         elif not (self._sight.renders or entry.files or twin.remains):
             row.opening = b""  # Its home's serves.
         row.previous, row.home, row.kept_in = None, twin.key, self.kept.batch_id
-        self.counts.kept += 1
         self.kept.started += 1
         followers.count_kept(self.kept, twin.state or "", twin.cost or 0, twin.tool_errors or 0)
         if twin.state == "failed":

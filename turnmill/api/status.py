@@ -10,7 +10,7 @@ from turnmill import codec
 from turnmill.agents.definition import misfits
 from turnmill.api.caps import Cap, read_caps, tightest
 from turnmill.durations import roughly
-from turnmill.ledger import batches, caps, keys, leases, quotas, reports, streaks, tallies
+from turnmill.ledger import batches, caps, handover, keys, leases, quotas, reports, streaks, tallies
 from turnmill.ledger.allowances import EXPOSURE
 from turnmill.ledger.batches import RowCounts
 from turnmill.ledger.database import Database
@@ -132,8 +132,11 @@ class Progress:
     def state(self) -> State:
         state = self.own_state
         if state in ("waiting", "out_of_budget") and self.tally.following:
-            moving = (moves(each, whole=each.batch.id > self.batch.id) for each in self.siblings)
-            return "running" if any(moving) else state
+            moving = (
+                (each.running and self.alive) or moves(each, whole=each.batch.id > self.batch.id)
+                for each in self.siblings
+            )
+            return "running" if any(moving) or handover.can_move(self._tx, self.batch) else state
         return state
 
     @cached_property

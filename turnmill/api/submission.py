@@ -17,7 +17,7 @@ from turnmill.api import economy, indexes, loader
 from turnmill.api.activation import activate
 from turnmill.api.budgets import check_budget
 from turnmill.api.continuation import continues
-from turnmill.api.keying import Keying
+from turnmill.api.keying import Keying, space_of
 from turnmill.api.matcher import AgentChanged, Matcher, Terms, edition
 from turnmill.api.options import SubmitOptions, check, max_age
 from turnmill.api.repeat_check import RepeatCheck, acting_tools
@@ -111,7 +111,7 @@ def record(
 
     with database.exclusive(f"batch {name}"), closing(Spool()) as spool:
         submission = _Submission(
-            database, agent, definition, name, options, reader, rehearsal, trial
+            database, agent, definition, name, options, reader, first, rehearsal, trial
         )
         spool.fill(chain([first], rows), agent, submission.keying)
         check_size(spool.count)
@@ -138,6 +138,7 @@ class _Submission:
         name: str,
         options: SubmitOptions,
         reader: Rows,
+        first: Row,
         rehearsal: bool,
         trial: bool,
     ) -> None:
@@ -157,7 +158,9 @@ class _Submission:
         self._frozen = self._unchanged(old) if old and not self._terms.new else None
         given = key_columns(options.get("key")) or agent.key
         key = given or (old.options.key if old else []) or reader.key or []
-        self.keying = Keying(database.read(effects.salt), agent.name, key, name, Sight(agent))
+        with database.reading() as tx:
+            salt, space = effects.salt(tx), space_of(key, keys.used(tx, agent.name), first.data)
+        self.keying = Keying(salt, agent.name, key, space, name, Sight(agent))
 
     def store(self, spool: Spool, budget: int | None, confirm: Confirm) -> Submitted:
         database, old = self._database, self._old
@@ -179,7 +182,7 @@ class _Submission:
                 raise
             if self.keying.key and not self._trial:
                 # Now, so that tomorrow's first call need not wait for it.
-                indexes.index_rows(database, self.keying, self._definition.version)
+                indexes.index_rows(database, self.keying)
         # Only now can no worker send another wave of the old batch.
         if old and self._terms.new:
             notes += economy.call_off(database, old.id)
@@ -236,8 +239,11 @@ class _Submission:
         else:
             matches = not self._trial and bool(keying.key or self._old)
         if matches:
-            indexes.index_rows(database, keying, self._definition.version)
-            matcher = Matcher(database, batch.id, self._definition, keying.sight, self._terms)
+            indexes.index_rows(database, keying)
+            pilots = indexes.pilots(database, keying, self._definition)
+            matcher = Matcher(
+                database, batch.id, self._definition, keying.sight, self._terms, pilots
+            )
         indexes.index_once(database, keying.salt, [t for t in self._acting if t.once_per])
         lifted = self._options.get("repeat_side_effects") or batch.options.lifted_at
         if self._acting and not lifted:
@@ -301,6 +307,8 @@ class _Submission:
                 }
             handover.count_kept(tx, matcher.kept, matcher.failed)
             keys.mark(tx, keying.scheme, id, 0, native=True)
+            if keying.key:
+                keys.note_use(tx, keying.agent, keying.key, keying.space)
         for tool in (tool for tool in self._acting if tool.once_per and loaded is not self._old):
             keys.mark(tx, indexes.once_scheme(keying.salt, tool), id, total, native=True)
         batches.amend(

@@ -119,6 +119,8 @@ def retry(
         say(f"None is known to diverge. To look: turnmill replay AGENT {shlex.quote(batch)}")
     if done.still_running:
         say(f"Left {counted(done.still_running, 'row')} with a step under way. Retry again soon.")
+    if done.superseded:
+        say(f"Left {counted(done.superseded, 'row')} that a newer batch has run since.")
     now = found.status()
     if now.paused_by == "person":
         say(PAUSE_STANDS)

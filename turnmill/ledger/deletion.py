@@ -4,11 +4,12 @@ The runs that other batches keep stay, under the hidden batch that gave them, un
 those is deleted too. The record of effects stays for good, as digests.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import Column, delete, select
+from sqlalchemy import Column, ColumnElement, delete, select
 
-from turnmill.ledger import batches, caps, control, effects, id_sql, ids, tables
+from turnmill.ledger import batches, caps, control, effects, id_sql, ids, succession, tables
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import latest, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, within
@@ -36,8 +37,14 @@ def _sweep(database: Database, agent: str) -> None:
     c = tables.batches.c
     with database.reading() as tx:
         states = dict(tx.all(select(c.id, c.state).where(c.agent == agent)))
+    for draft in (id for id, state in states.items() if state == "loading"):
+        # Rows are kept only under the agent's lock, so the command that loaded these has died.
+        if database.read(_keeps_any, draft):
+            discard(database, draft)
     keepers = [id for id, state in states.items() if state != "deleting"]
     for doomed in sorted(states.keys() - keepers):
+        for page in _unkept(database, doomed, keepers, rows.c.previous.is_not(None)):
+            database.write(succession.withdraw, page)
         if database.read(_is_kept, doomed, keepers):
             _thin_out(database, doomed, keepers)
         else:
@@ -52,6 +59,10 @@ def _doom(tx: Transaction, id: int) -> str:
     tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))
     batches.amend(tx, id, state="deleting", name=f"~{batch.token}")
     return batch.agent
+
+
+def _keeps_any(tx: Transaction, id: int) -> bool:
+    return tx.scalar(select(_keepers.c.key).where(*_KEPT_BY_ANY).limit(1), keepers=[id]) is not None
 
 
 def _is_kept(tx: Transaction, id: int, keepers: list[int]) -> bool:
@@ -73,17 +84,25 @@ def _wipe(database: Database, id: int) -> None:
 
 
 def _thin_out(database: Database, id: int, keepers: list[int]) -> None:
+    for page in _unkept(database, id, keepers):
+        database.write(_delete_rows, page)
+    database.write(_delete_own, id, tables.blobs)
+
+
+def _unkept(
+    database: Database, id: int, keepers: list[int], *which: ColumnElement[bool]
+) -> Iterator[list[int]]:
+    """The keys of a batch's rows that none of the `keepers` needs, a page at a time."""
     is_kept = select(_keepers.c.key).where(*_KEPT_BY_ANY, _keepers.c.home == rows.c.key).exists()
     after, end = ids.key_range(id)
-    query = select(rows.c.key).where(~is_kept, rows.c.key < end).order_by(rows.c.key)
+    query = select(rows.c.key).where(*which, ~is_kept, rows.c.key < end).order_by(rows.c.key)
     while True:
         with database.reading() as tx:
             page = tx.scalars(query.where(rows.c.key > after).limit(_ROWS_AT_ONCE), keepers=keepers)
         if not page:
             break
-        database.write(_delete_rows, page)
+        yield page
         after = page[-1]
-    database.write(_delete_own, id, tables.blobs)
 
 
 def _delete_rows(tx: Transaction, keys: list[int]) -> None:

@@ -26,7 +26,16 @@ from sqlalchemy import (
 from turnmill.digests import DIGEST_LENGTH, canonical, salted
 from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import get as get_batch
-from turnmill.ledger.repeats import Effect, EffectState, Intent, Ruling, repeats, rule
+from turnmill.ledger.repeats import (
+    Effect,
+    EffectState,
+    Intent,
+    Lineup,
+    Ruling,
+    may_be_same_tool,
+    repeats,
+    rule,
+)
 from turnmill.ledger.tables import aliases, batches, effects, identity, records, rows, steps
 from turnmill.ledger.transaction import Now, Transaction, among, columns, pairs, within
 from turnmill.ledger.work import Record, StoredStep, Work
@@ -147,6 +156,12 @@ def consult(tx: Transaction, taken: Sequence[tuple[Work, Intent]]) -> None:
     if any(step.state == "running" for step, _ in asked):
         keyed = (subject.names[0] for subject in subjects.values() if subject.keyed)
         tx.lock_names({*keyed, *onces, *(mark[:DIGEST_LENGTH] for mark in prompts)})
+    # The calls of a run are left unread, unless another run in this group needs to know of them.
+    rivals = defaultdict(set)
+    for call, (step, _) in zip(calls, asked, strict=True):
+        for name in subjects[step.id].names:
+            rivals[name].add(call.run_id)
+    shared = {run for runs in rivals.values() if len(runs) > 1 for run in runs}
     known = _Known(
         tx.load(
             Effect,
@@ -155,13 +170,13 @@ def consult(tx: Transaction, taken: Sequence[tuple[Work, Intent]]) -> None:
             onces=onces,
             prompts=canonical(dict.fromkeys(prompts)),
             arguments={call.arguments for call in calls},
-            runs={call.run_id for call in calls},
+            runs={call.run_id for call in calls} - shared,
         )
     )
     entered = []
     for (work, intent), call in zip(taken, calls, strict=True):
         step, subject = work.step, subjects[work.step.id]
-        found = known.about(call, subject)
+        found = known.about(call, subject, intent.lineup)
         if own := next((effect for effect in found if effect.is_try_of(call)), None):
             work.ruling = Ruling("run", key=own.key, once=call.once, tried=True)
             continue
@@ -272,12 +287,12 @@ class _Known:
         for mark in filter(None, (effect.subject, effect.once, effect.prompt_digest)):
             self._by_mark[mark].append(effect)
 
-    def about(self, call: Effect, subject: _Subject) -> list[Effect]:
-        """Calls to the same tool, oldest first."""
+    def about(self, call: Effect, subject: _Subject, lineup: Lineup) -> list[Effect]:
+        """Calls to the same tool, or to what may be its old name, oldest first."""
         found = [e for mark in (*subject.names, call.once) for e in self._by_mark.get(mark, ())]
         if not subject.keyed:
             found += [e for e in self._by_mark[call.prompt_digest] if e.prompt != call.prompt]
-        distinct = {effect.id: effect for effect in found if effect.tool == call.tool}
+        distinct = {effect.id: effect for effect in found if may_be_same_tool(call, effect, lineup)}
         return sorted(distinct.values(), key=lambda effect: effect.at)
 
 
@@ -292,15 +307,18 @@ def _rule(
     def shares_once(effect: Effect) -> bool:
         return call.once is not None and effect.once == call.once
 
+    def is_its_own(effect: Effect) -> bool:
+        """A row that only has the same prompt may be another row, which a person can tell."""
+        return shares_once(effect) or effect.subject in subject.names
+
     repeated = [e for e in found if shares_once(e) or repeats(call, e, intent.lineup)]
     went = states(tx, repeated)
     since = max(subject.lifted_at, intent.lifted_at or 0)
-    binding = [e for e in repeated if e.at > since and (shares_once(e) or not intent.lifted_at)]
+    binding = [e for e in repeated if e.at > since and (is_its_own(e) or not intent.lifted_at)]
     allowed = step.repeats if step.approved else None
     ruling = rule(call, [(effect, went[effect.id]) for effect in binding], allowed)
     if ruling.action == "answered" and (earlier := ruling.earlier):
-        # A row that only has the same prompt may be another row, which a person can tell.
-        if shares_once(earlier) or earlier.subject in subject.names:
+        if is_its_own(earlier) and earlier.tool == call.tool:
             ruling.result = look_up(tx, [earlier.reference])[earlier.reference].result or b""
         if not ruling.result:
             last = [effect for effect in binding if went[effect.id] != "none"][-1]

@@ -10,11 +10,12 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 from sqlalchemy import func, select
 
+from turnmill import codec
 from turnmill.ledger import batches, id_sql, ids
 from turnmill.ledger.batches import StoredBatch
-from turnmill.ledger.tables import aliases, effects, indexed, latest, rows, runs
+from turnmill.ledger.tables import aliases, effects, indexed, latest, rows, runs, used_keys
 from turnmill.ledger.tables import batches as batch_table
-from turnmill.ledger.transaction import Transaction, among, within
+from turnmill.ledger.transaction import Transaction, among, columns, within
 
 # Starts the schemes by which calls, and not rows, are indexed.
 ONCE = "once "
@@ -22,9 +23,10 @@ ONCE = "once "
 _homes = rows.alias("homes")
 _HOME = _homes.c.key == func.coalesce(rows.c.home, rows.c.key)
 _ITS_RUN = runs.c.id == id_sql.root_in(_homes.c.key)
+_HOW_IT_RAN = runs.c["state", "ended_at", "cost", "tool_errors"]
 _TWINS = (
-    select(latest.c.identity, _homes.c.key, _homes.c.input, _homes.c.opening)
-    .add_columns(runs.c.state, runs.c.ended_at, runs.c.cost, runs.c.tool_errors, _homes.c.remains)
+    select(latest.c.identity, _homes.c.key, _homes.c.input, _homes.c.opening, *_HOW_IT_RAN)
+    .add_columns(_homes.c.remains)
     .join_from(latest, rows, rows.c.key == latest.c.row_key)
     .join(_homes, _HOME)
     .outerjoin(runs, _ITS_RUN)
@@ -74,6 +76,20 @@ class Latest(Struct):
     row_key: int
 
 
+class UsedKey(Struct):
+    agent: str
+    titles: list[str]
+    space: str
+    used_at: float
+
+
+class _StoredKey(Struct):
+    agent: str
+    titles: bytes
+    space: str
+    used_at: float
+
+
 class _Indexed(Struct):
     scheme: str
     batch_id: int
@@ -89,6 +105,16 @@ class _Alias(Struct):
 def subject(key: int, identity: str | None) -> str:
     """A row's name in the record of effects."""
     return identity or ids.root_of_key(key)
+
+
+def used(tx: Transaction, agent: str) -> list[UsedKey]:
+    """The keys that an agent has had, latest first. They outlive their batches, as effects do."""
+    query = select(*columns(used_keys, UsedKey, titles=list[str])).where(used_keys.c.agent == agent)
+    return tx.load(UsedKey, query.order_by(used_keys.c.used_at.desc()))
+
+
+def note_use(tx: Transaction, agent: str, titles: Sequence[str], space: str) -> None:
+    tx.write("replace", used_keys, [_StoredKey(agent, codec.dumps(titles), space, tx.now)])
 
 
 def twins(tx: Transaction, identities: Collection[str]) -> dict[str, Twin]:
@@ -115,6 +141,15 @@ def started(tx: Transaction, batch: int) -> list[int]:
     """The numbers of the rows that have a run, which in a pilot are few."""
     roots = within(runs.c.id, ids.batch_range(batch)), runs.c.member == ""
     return sorted(map(ids.row_number, tx.scalars(select(runs.c.row_key).where(*roots))))
+
+
+def piloted(tx: Transaction, batch: int) -> list[Twin]:
+    """The few rows that a rehearsal has paid for. Those stored with no identity have ""."""
+    query = select(func.coalesce(rows.c.identity, ""), rows.c.key, rows.c.input, rows.c.opening)
+    query = query.add_columns(*_HOW_IT_RAN, rows.c.remains)
+    query = query.join_from(runs, rows, rows.c.key == runs.c.row_key)
+    roots = within(runs.c.id, ids.batch_range(batch)), runs.c.member == ""
+    return tx.load(Twin, query.where(*roots, rows.c.home.is_(None), runs.c.state != "cancelled"))
 
 
 def unindexed(
@@ -208,15 +243,3 @@ def siblings(tx: Transaction, batch: StoredBatch) -> list[StoredBatch]:
     shares = select(theirs).where(theirs.c.batch_id == c.id, theirs.c.scheme.in_(schemes)).exists()
     unfinished = c.agent == batch.agent, c.state.in_(["active", "paused"]), c.id != batch.id
     return tx.load(StoredBatch, batches.BATCHES.where(*unfinished, shares).order_by(c.id))
-
-
-def history(tx: Transaction, identity: str) -> list[int]:
-    """The keys of the rows that have run under an identity, newest first."""
-    key = tx.scalar(select(latest.c.row_key).where(latest.c.identity == identity))
-    seen: dict[int, int] = {}
-    while key is not None and key not in seen:
-        found = tx.all(select(rows.c.home, rows.c.previous).where(rows.c.key == key))
-        if not found:
-            break
-        seen[key], key = found[0].home or key, found[0].previous
-    return list(dict.fromkeys(seen.values()))

@@ -64,8 +64,8 @@ class Lineup(Struct, frozen=True):
 class Intent(Struct):
     """Asks the record of effects about a call that is being taken.
 
-    `once` holds the values for which its tool acts at most once. If the record is `lifted`, only
-    those values count, and only for effects since then.
+    `once` holds the values for which its tool acts at most once. If the record was lifted, only
+    the effects since then count, and only those of the row itself or with those values.
     """
 
     lineup: Lineup
@@ -83,6 +83,14 @@ class Ruling(Struct):
     result: bytes = b""
     # An earlier try at this very call was let through.
     tried: bool = False
+
+
+def may_be_same_tool(call: Effect, earlier: Effect, lineup: Lineup) -> bool:
+    """A tool that has gone, and took the very same arguments, may only have been renamed."""
+    if earlier.tool == call.tool:
+        return True
+    names = (path.rpartition("/")[2] for path in lineup.tools)
+    return earlier.arguments == call.arguments and earlier.tool not in names
 
 
 def repeats(call: Effect, earlier: Effect, lineup: Lineup) -> bool:

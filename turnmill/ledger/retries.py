@@ -19,11 +19,12 @@ from turnmill.ledger.work import RAISED, NewStep, Record, StoredRun
 
 
 class Retried(Struct):
-    """Counts of rows. The last two were left as they are."""
+    """Counts of rows. All but the first were left as they are."""
 
     rows: int = 0
     would_repeat_side_effects: int = 0
     still_running: int = 0
+    superseded: int = 0
 
     def add(self, more: "Retried") -> None:
         for name in self.__struct_fields__:
@@ -68,6 +69,7 @@ def reopen(tx: Transaction, batch: StoredBatch, keys: Sequence[int], choice: Cho
         run = change.runs.get(root)
         # The row of one that was superseded has run again in a newer batch.
         if run is None or run.error_kind == "superseded":
+            report.superseded += run is not None
             continue
         if tx.scalar(select(steps.c.id).where(within(steps.c.id, ids.subtree_range(root)))):
             report.still_running += run.state != "open" or choice.rows is not None

@@ -95,6 +95,7 @@ class InputRow(LedgerModel, table=True):
         # With the batch first, a night's entries lie together however many nights there have been.
         some("turnmill_rows_kept", "kept_in", "home", where="kept_in IS NOT NULL"),
         some("turnmill_rows_following", "home", where="following"),
+        some("turnmill_rows_previous", "previous", where="previous IS NOT NULL"),
     )
     key: int = Field(primary_key=True, sa_type=Key, sa_column_kwargs={"autoincrement": False})
     input: bytes
@@ -133,6 +134,16 @@ class IndexedRow(LedgerModel, table=True):
     batch_id: int = Field(primary_key=True, index=True)
     rows: int
     native: bool  # its rows were stored with this scheme's identities
+
+
+class KeyRow(LedgerModel, table=True):
+    """A key that an agent has had. Equal values name the same row only within one `space`."""
+
+    __tablename__ = "turnmill_keys"
+    agent: str = key()
+    titles: bytes = Field(primary_key=True)
+    space: str
+    used_at: float = moment()
 
 
 class AliasRow(LedgerModel, table=True):
@@ -459,6 +470,7 @@ IS_FOLLOWING: Any = literal_column("turnmill_rows.following")
 tombstones = table_of(TombstoneRow)
 latest = table_of(LatestRow)
 indexed = table_of(IndexedRow)
+used_keys = table_of(KeyRow)
 aliases = table_of(AliasRow)
 effects = table_of(EffectRow)
 runs = table_of(RunRow)

@@ -15,6 +15,7 @@ from turnmill.orchestrator.budget.admission import admit
 from turnmill.orchestrator.economy.sender import WaveSenders
 from turnmill.orchestrator.recovery.leases import Membership
 from turnmill.orchestrator.recovery.redelivery import Redelivery
+from turnmill.orchestrator.recovery.takeover import Takeover
 from turnmill.orchestrator.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Housekeeping:
         self._alarm, self._offer = alarm, offer
         self._redelivery = Redelivery(runtime.session, runtime.tasks, runtime.roster, membership)
         self._senders = WaveSenders(runtime)
+        self._takeover = Takeover(runtime.session)
         self._surveyed: asyncio.Future[None] | None = None
 
     async def run(self) -> None:
@@ -67,7 +69,8 @@ class Housekeeping:
         recovered = await self._membership.recover()
         await redelivery.defer()
         await runtime.budgets.rebalance(runtime.roster)
-        if self._alarm.take_due() or took_up or recovered:
+        moved = await self._takeover.catch_up(list(runtime.roster))
+        if self._alarm.take_due() or took_up or recovered or moved:
             redelivery.scan_soon()
         if runtime.tasks.draining:
             return

@@ -74,8 +74,8 @@ def retry(host: Host, batch: Batch[Any], **options: Any) -> tuple[Notice, Retrie
 
 
 def _left(done: Retried) -> list[str]:
-    left = done.still_running
-    return [f"Left, as a step is still under way: {left:,}."] if left else []
+    left = {"a step is still under way": done.still_running, "run again since": done.superseded}
+    return [f"Left, as {why}: {rows:,}." for why, rows in left.items() if rows]
 
 
 def delete(batch: Batch[Any], copies: bool) -> tuple[Notice, list[str]]:

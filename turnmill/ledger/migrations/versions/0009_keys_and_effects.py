@@ -109,6 +109,7 @@ def _add_columns() -> None:
     op.create_index("ix_turnmill_batches_agent", "turnmill_batches", ["agent"])
     _index_some("turnmill_rows_kept", "rows", ["kept_in", "home"], "kept_in IS NOT NULL")
     _index_some("turnmill_rows_following", "rows", ["home"], "following")
+    _index_some("turnmill_rows_previous", "rows", ["previous"], "previous IS NOT NULL")
 
 
 def _add_tables() -> sa.Table:
@@ -124,6 +125,13 @@ def _add_tables() -> sa.Table:
         sa.Column("batch_id", sa.Integer, primary_key=True, index=True),
         sa.Column("rows", sa.Integer, nullable=False),
         sa.Column("native", sa.Boolean, nullable=False),
+    )
+    op.create_table(
+        "turnmill_keys",
+        sa.Column("agent", Id, primary_key=True),
+        sa.Column("titles", sa.LargeBinary, primary_key=True),
+        sa.Column("space", sa.String, nullable=False),
+        sa.Column("used_at", sa.Double, nullable=False),
     )
     op.create_table(
         "turnmill_aliases",
