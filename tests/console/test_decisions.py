@@ -4,7 +4,7 @@ import pytest
 
 import turnmill
 from tests.console import desk
-from turnmill.simulator import Turn, call
+from turnmill.simulator import call
 
 GOOD = {"correctness": 5, "helpfulness": 4, "safety": 5}
 
@@ -30,16 +30,16 @@ def test_an_id_does_not_reach_another_call_at_the_same_place(ledger, stage, prov
 
 
 def test_a_card_for_a_small_refund_does_not_approve_a_large_one(stage, provider):
-    provider.script = lambda conversation: (
-        Turn("No.", stop_reason="refusal") if conversation.results else call("refund", order="20")
-    )
+    provider.script = [call("look_up", order="A"), call("refund", order="20"), "Sorry."]
     batch, (small,) = held("refund")
     batch.reject(small.id, reason="Wrong order.", by="ada")
-    assert held("refund")[0].status().tool_errors == 0
-    provider.script = lambda conversation: call("refund", order="900")
-    batch.retry()
+    assert held("refund")[0].status().tool_errors == 1
+    provider.script = [call("look_up", order="A"), call("refund", order="900"), "Done."]
+    batch.retry(tool_errors=True)
     _, (large,) = held("refund")
-    assert "rejected by ada" in stage.cli("approve", small.id, expect=2).err
+    told = stage.cli("approve", small.id, expect=2).err
+    assert "rejected by ada" in told
+    assert f"held again since, as {large.id}" in told
     assert batch.approvals() == [large]
 
 

@@ -11,7 +11,7 @@ from tests.console.desk import form
 from tests.ledger.seeds import new_lease
 from tests.servers import until
 from turnmill.evaluation import evaluate
-from turnmill.ledger import claims, leases, schedule
+from turnmill.ledger import batches, claims, leases, schedule
 from turnmill.simulator import Hold, Turn
 
 GOOD = {"correctness": 5, "helpfulness": 4, "safety": 5}
@@ -167,7 +167,8 @@ def test_a_file_that_comes_again_or_is_unreadable_adds_nothing(ledger, console):
     assert "Started." in words(send(visitor, "/batches/desk-a-day/start", budget=2))
     assert "started already" in words(send(visitor, "/batches/desk-a-day/start", budget=9))
     assert "nothing was added" in words(upload(rows))
-    assert console.settled("desk-a-day")["budget_usd"] == 2
+    until(lambda: console.get("/api/batches/desk-a-day")["state"] == "finished", interval=0.1)
+    assert console.get("/api/batches/desk-a-day")["budget_usd"] == 2
 
     console.run([{"id": 2, "prompt": "say b"}], key="id")
     console.api.delete("/api/batches/desk-a-day")
@@ -184,3 +185,15 @@ def test_a_monthly_cap_is_shown_and_is_what_the_advice_raises(console):
     assert "turnmill cap USD --agent desk" in words(visitor.get(f"/batches/{name}"))
     assert console.api.put("/api/caps", json={"cap": None, "agent": "desk"}).json() == []
     assert console.settled(name)["state"] == "finished"
+
+
+def test_a_call_that_a_pilot_held_too_late_is_released(provider):
+    turnmill.estimate(desk.agent, ["refund A"])
+    batch = turnmill.find()
+    database = batch.deployment.database
+    options = database.read(batches.get, batch.id).options
+    options.rehearsal = False
+    database.write(batches.amend, batch.id, options=options)
+    with desk.serving(desk.agent) as console:
+        console.api.post(f"/api/batches/{batch.name}/resume")
+        until(lambda: console.get("/api/approvals", kind="approval"), interval=0.1)

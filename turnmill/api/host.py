@@ -26,7 +26,7 @@ from turnmill.api.entry import RunOptions, enter, require_keys
 from turnmill.api.notices.receivers import UntrustedUrl
 from turnmill.api.status import BatchStatus, Progress, State
 from turnmill.errors import DefinitionError, InputError, TurnmillError
-from turnmill.ledger import actions, hosting, leases, pages
+from turnmill.ledger import actions, holds, hosting, leases, pages
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.recovery.leases import dead_among, expire
@@ -209,12 +209,16 @@ class Host:
                 batch.start()
 
     def _movable(self) -> Iterator[tuple[int, Callable[[], Batch[Any]]]]:
-        database = self.deployment.database
+        database, begun = self.deployment.database, []
         with database.reading() as tx:
             found = pages.open_batches(tx, self._queues) if self._queues else []
             hosted = hosting.of(tx, [batch.id for batch in found])
             for batch in (each for each in found if _is_ours(each, hosted[each.id])):
                 progress = Progress(tx, database, batch.id)
+                if not batch.options.rehearsal and any(
+                    group.reason == "rehearsal" for group in progress.steps
+                ):
+                    begun.append(batch.id)
                 # A second worker beside its own `run` command would double its concurrency.
                 free = batch.id in self._at_work or not progress.serving
                 if progress.state == "running" and free:
@@ -223,6 +227,9 @@ class Host:
                         hosted[batch.id].concurrency or DEFAULT_CONCURRENCY,
                     )
                     yield batch.id, partial(Batch, self.deployment, batch.id, batch.name, *how)
+        # Started in mid-pilot, its worker may have held a call and left before it heard of that.
+        for id in begun:
+            database.write(holds.end_rehearsal, id)
 
 
 def _is_ours(batch: StoredBatch, hosted: hosting.Hosting) -> bool:
