@@ -13,6 +13,7 @@ _FORKS.set_forkserver_preload(
     [
         "alembic.command",
         "anthropic",
+        "openai",
         "turnmill.api.entry",
         "turnmill.cli.progress",
         "turnmill.guardrails",

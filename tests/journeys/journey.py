@@ -11,12 +11,13 @@ from pathlib import Path
 
 from tests.journeys import judge, shop
 from tests.journeys.commands import Command
-from turnmill.simulator import Fault, Simulator
+from turnmill.simulator import Fault, Hold, Simulator
 
 # A command that takes longer has hung.
 PATIENCE = 150
 _ROWS = 12
 _BUDGET_STEP = 0.03
+_CAP_STEP = 0.025
 _ROUNDS_TO_FINISH = 12
 _SPENT = "cannot be its ceiling"
 _ROOT = Path(__file__).parents[2]
@@ -33,6 +34,7 @@ _MOVES = {
     "retry": 2,
     "pause": 1,
     "change_budget": 2,
+    "raise_cap": 2,
     "outage": 2,
     "change_rows": 4,
     "rename_input": 1,
@@ -55,6 +57,8 @@ class Journey:
         chosen = self.random.choice(shop.TEAMS), dice() < 0.2, dice() < 0.6
         self.design = shop.Design(team or chosen[0], sequential=dice() < 0.5)
         self.design.once_per = "order" if dice() < 0.3 else None
+        self.design.model = shop.MODELS[dice() < 0.3]
+        self.cap = _CAP_STEP if dice() < 0.4 else math.inf
         self.economy = chosen[1] if economy is None else economy
         self.keyed = chosen[2] if keyed is None else keyed
         self.model, self.diary = shop.Model(self.design.team), judge.Diary()
@@ -78,10 +82,12 @@ class Journey:
         """Raises Offence."""
         with Simulator(self.model, 0.03, keep_bodies=False, batch_duration=0.2) as self.provider:
             self._environment |= self.provider.env
+            self.provider.surcharged = self.random.random() < 0.3
             try:
                 self._write_agent()
                 self._write_rows()
                 self._submit()
+                self._set_cap()
                 for name in self.random.choices([*_MOVES], [*_MOVES.values()], k=moves):
                     self._tell(name)
                     getattr(self, name)()
@@ -155,9 +161,17 @@ class Journey:
         self._on_batch("retry")
 
     def pause(self):
-        self._on_batch("pause")
+        """Neither `retry` nor `run` ends it."""
+        paused = "Paused." in self._on_batch("pause").err
         for command in self.running:
             self._wait(command)
+        self._judge()
+        # A wave that is out is still answered, and a changed input has a batch of its own.
+        if paused and not self.economy and self.batches == 1:
+            calls = self.model.calls
+            self.retry()
+            self._wait(self._start())
+            self._require(self.model.calls == calls, "a paused batch called the model")
         self._on_batch("resume")
 
     def change_budget(self):
@@ -166,7 +180,18 @@ class Journey:
         if self._on_batch("resume", "--budget", budget).status == 0:
             self.budget = budget
 
+    def raise_cap(self):
+        self.cap = round(self.cap + _CAP_STEP, 3)
+        self._set_cap()
+
     def outage(self):
+        if self.economy and self.random.random() < 0.5:
+            # A wave's creation times out, and the wave appears later.
+            self.provider.late_batches = [late := Hold()]
+            self.run()
+            self.provider.late_batches = []
+            late.release()
+            return
         faults = Fault.overloaded(), Fault.server_error(), Fault.no_credit(), Fault.dropped()
         self.model.fault = self.random.choice(faults)
         self.run()
@@ -249,6 +274,8 @@ class Journey:
             self._wait(command)
         self._judge()
         self.budget = self.most_budget = 100
+        self.cap *= 10_000
+        self._set_cap()
         self._submit()
         for _ in range(_ROUNDS_TO_FINISH):
             self._tell("finish")
@@ -271,6 +298,10 @@ class Journey:
 
     def _submit(self, *more):
         self._command("submit", "agent.py", self.input, *self._options("--new" in more), *more)
+
+    def _set_cap(self):
+        if self.cap < math.inf:
+            self._command("cap", self.cap)
 
     def _on_batch(self, name, *arguments):
         """It may not exist yet, or have spent more than a new budget."""
@@ -332,8 +363,9 @@ class Journey:
                 offences += self._failures(results, command.batches < self.batches)
         offences += judge.effect_offences(shop.effects(self.folder), self.diary)
         offences += judge.payment_offences(self.model, self.diary)
-        if (bill := self.provider.stats.bill) > (ceiling := self.batches * self.most_budget) + 1e-9:
-            offences.append(f"the bill of ${bill:.4f} is past the ceiling of ${ceiling:.2f}")
+        ceiling = min(self.cap, self.batches * self.most_budget)
+        if (bill := self.provider.stats.bill) > ceiling + 1e-9:
+            offences.append(f"the bill of ${bill:.4f} is past the ceiling of ${ceiling:.3f}")
         self._require(not offences, "; ".join(offences))
 
     def _failures(self, results, superseded):

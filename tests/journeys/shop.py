@@ -17,9 +17,12 @@ from turnmill.guardrails import secrets
 from turnmill.simulator import Fault, Turn, call
 
 TEAMS = ("agent", "pipeline", "supervisor", "debate", "cascade")
+MODELS = ("anthropic:claude-sonnet-5-6", "openai:gpt-5")
 NEEDS_APPROVAL = 100
 GUESS = "A guess."
 _MAX_TOKENS = 200
+# Nearly all that is reserved, so that a ceiling with a leak is passed.
+_REPLY_TOKENS = 190
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Design:
     idempotent: bool = True
     max_iterations: int = 5
     once_per: str | None = None
+    model: str = MODELS[0]
 
     def source(self):
         return f"from tests.journeys.shop import Design, build\n\nagent = build({self!r})\n"
@@ -84,10 +88,12 @@ def build(design):
         """Refund an order."""
         return await _act("refund", order, amount)
 
+    common = {"model": design.model, "max_tokens": _MAX_TOKENS}
+
     def member(name, prompt="{id} {text} | {prompt}", **options):
         prompt = f"{prompt} | wording {design.wording}"
         system = f"{name} {design.wording}"
-        return Agent(name, system=system, prompt=prompt, max_tokens=_MAX_TOKENS, **options)
+        return Agent(name, system=system, prompt=prompt, **common, **options)
 
     def clerk(name="clerk", prompt="{id} {text}", **options):
         options = {"max_iterations": design.max_iterations, "guardrails": [secrets()]} | options
@@ -110,7 +116,7 @@ def build(design):
         system=f"boss {design.wording}",
         prompt=f"{{id}} {{text}} | wording {design.wording}",
         specialists=[specialist],
-        max_tokens=_MAX_TOKENS,
+        **common,
     )
 
 
@@ -162,11 +168,13 @@ class Model:
         if not conversation.tools_allowed:
             return GUESS
         request = conversation.system, conversation.prompt, conversation.turn
-        self.answered.append(Answered(time.time(), request))
+        # One that is cut at a lowered limit is rightly asked for again.
+        body = conversation.body
+        if body.get("max_tokens", body.get("max_output_tokens")) >= _REPLY_TOKENS:
+            self.answered.append(Answered(time.time(), request))
         reply = self._reply(conversation, role, f"{parts[0]} {wording}", id, text)
-        # Nearly all that is reserved, so that a ceiling with a leak is passed.
         said = {"calls": reply} if isinstance(reply, list) else {"text": reply}
-        return Turn(**said, output_tokens=_MAX_TOKENS - 10)
+        return Turn(**said, output_tokens=_REPLY_TOKENS)
 
     def _reply(self, conversation, role, heading, id, text):
         handed = conversation.prompt.partition(" | ")[2].rpartition(" | ")[0]
