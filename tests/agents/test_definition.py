@@ -73,7 +73,6 @@ def test_a_batch_of_another_loop_keeps_its_version_but_is_not_served():
 
 def test_a_batch_imposes_its_templates_on_a_copy_of_the_code():
     edited = Pipeline("line", stages=[build(template="Try {prompt}")])
-    served = stored(Pipeline("line", stages=[build(sequential=True)])).impose_on(edited)
+    served = stored(Pipeline("line", stages=[build()])).impose_on(edited)
     assert dict(served.walk())["/boss/helper"].open({"prompt": "x"}).text == "Do x"
-    assert served.members["boss"].sequential == {"pay"}
     assert dict(edited.walk())["/boss/helper"].open({"prompt": "x"}).text == "Try x"

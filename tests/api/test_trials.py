@@ -74,6 +74,8 @@ def test_a_real_run_keeps_nothing_of_a_try_nor_a_try_of_a_real_run(stage):
         "mean Done."
     }
     assert Path("refunds").read_text() == "xxx"
+    assert stage.json("status")["name"] == "desk-rows"
+    assert "ticket" in stage.cli("try", "agent.py", rows, "--key", "ticket", expect=2).err
     assert "not a try" in stage.cli("try", "agent.py", rows, "--name", "desk-rows", expect=2).err
     stage.cli("run", "agent.py", rows, "-o", "o.jsonl", "--name", tried["batch"], expect=2)
 

@@ -172,7 +172,7 @@ def test_the_range_of_the_duration_holds_a_queue_of_long_tailed_rows(seed, sprea
             heapq.heapreplace(free_at, free_at[0] + seconds)
         work = extrapolate([1] * 30, sample, 1000, 1000)
         by_slots = pace.by_slots(work, Range(1000, 1000, 1000), slots)
-        found, _ = pace.duration({"slots": by_slots}, sample, 1000)
+        found, _ = pace.duration([("slots", by_slots)], sample, 1000)
         held += found.low <= max(free_at) <= found.high
         assert found.likely == pytest.approx(max(free_at), rel=1.5)
     assert held >= 9

@@ -34,7 +34,7 @@ def main():
             shutil.rmtree(folder)
             print(
                 f"Seed {seed}: {journey.design.team}{', economy' * journey.economy}, "
-                f"{journey.design.model}, "
+                f"{journey.design.model}{' and a spare' * bool(journey.design.spare)}, "
                 f"{len(journey.diary.kills)} kills, {journey.model.calls} model calls, "
                 f"{time.monotonic() - began:.0f} s",
                 flush=True,

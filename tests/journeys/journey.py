@@ -80,7 +80,15 @@ class Journey:
 
     def travel(self, moves):
         """Raises Offence."""
-        with Simulator(self.model, 0.03, keep_bodies=False, batch_duration=0.2) as self.provider:
+        settings = {"latency": 0.03, "keep_bodies": False, "batch_duration": 0.2}
+        with (
+            Simulator(self.model, **settings) as self.provider,
+            Simulator(self.model.spare, **settings) as self.spare,
+        ):
+            if not self.economy and self.random.random() < 0.4:
+                name = self.random.choice(shop.MODELS)
+                url = self.spare.env[f"{name.partition(':')[0].upper()}_BASE_URL"]
+                self.design.spare = name, url
             self._environment |= self.provider.env
             self.provider.surcharged = self.random.random() < 0.3
             try:
@@ -364,7 +372,7 @@ class Journey:
         offences += judge.effect_offences(shop.effects(self.folder), self.diary)
         offences += judge.payment_offences(self.model, self.diary)
         ceiling = min(self.cap, self.batches * self.most_budget)
-        if (bill := self.provider.stats.bill) > ceiling + 1e-9:
+        if (bill := self.provider.stats.bill + self.spare.stats.bill) > ceiling + 1e-9:
             offences.append(f"the bill of ${bill:.4f} is past the ceiling of ${ceiling:.3f}")
         self._require(not offences, "; ".join(offences))
 

@@ -7,11 +7,13 @@ the row's prompt, the wording of the agent that gave it, and a receipt for each 
 import asyncio
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import turnmill
 from turnmill import Agent, Cascade, Critique, Debate, Pipeline, Supervisor, ToolContext, tool
 from turnmill.guardrails import secrets
 from turnmill.simulator import Fault, Turn, call
@@ -36,6 +38,8 @@ class Design:
     max_iterations: int = 5
     once_per: str | None = None
     model: str = MODELS[0]
+    # Another route or a fallback: a model's name and its provider's address.
+    spare: tuple[str, str] | None = None
 
     def source(self):
         return f"from tests.journeys.shop import Design, build\n\nagent = build({self!r})\n"
@@ -89,6 +93,9 @@ def build(design):
         return await _act("refund", order, amount)
 
     common = {"model": design.model, "max_tokens": _MAX_TOKENS}
+    if design.spare:
+        spare = turnmill.Model(*design.spare, api_key_env="ANTHROPIC_API_KEY")
+        common |= {"model": [design.model, spare], "fallback_after": 0.2}
 
     def member(name, prompt="{id} {text} | {prompt}", **options):
         prompt = f"{prompt} | wording {design.wording}"
@@ -155,8 +162,14 @@ class Model:
 
     def __call__(self, conversation):
         self.calls += 1
-        if self.fault:
-            return self.fault
+        return self.fault or self._answer(conversation)
+
+    def spare(self, conversation):
+        """The script of a second provider, which has no outages."""
+        self.calls += 1
+        return self._answer(conversation)
+
+    def _answer(self, conversation):
         (role, wording), parts = conversation.system.split(), conversation.prompt.split(" | ")
         id, text = parts[0].split()
         if f"wording {wording}" not in parts[-1]:
@@ -184,11 +197,13 @@ class Model:
             accepted = int(id) % 2 == 0 or json.loads(handed)["draft"].endswith("revised")
             return json.dumps({"feedback": "Again.", "accepted": accepted})
         if role == "boss":
-            results = conversation.results
-            return results[0].text if results else [call("clerk", task=f"{id} {text}")]
+            told = re.findall("^Result: (.*)", conversation.prompt, re.MULTILINE)
+            results = [result.text for result in conversation.results] or told
+            return results[0] if results else [call("clerk", task=f"{id} {text}")]
+        # A model that takes a run over makes the calls again, though it is told of them.
         if not conversation.turn:
             calls = [call("refund", order=order, amount=n) for order, n in refunds_for(id, text)]
             return [call("look", order=id), *[call("notify", order=id)] * bool(calls), *calls]
         refunds = (result for result in conversation.results if result.name == "refund")
-        receipts = ["refused" if result.is_error else result.text for result in refunds]
+        receipts = ["refused" if each.is_error else each.text.split()[-1] for each in refunds]
         return " ".join([heading, *receipts, *["revised"] * ("Again." in conversation.prompt)])

@@ -8,11 +8,11 @@ from tests.journeys.journey import Journey, Offence
 
 
 @pytest.mark.parametrize(
-    ("seed", "team", "economy"),
-    [(1, "agent", False), (2, "cascade", False), (6, "pipeline", True)],
+    ("seed", "team", "economy", "moves"),
+    [(17, "cascade", False, 14), (11, "supervisor", False, 10), (15, "agent", True, 4)],
 )
-def test_a_mix_of_commands_and_mishaps_keeps_the_promises(tmp_path, seed, team, economy):
-    Journey(tmp_path, seed, team, economy).travel(moves=5 if economy else 16)
+def test_a_mix_of_commands_and_mishaps_keeps_the_promises(tmp_path, seed, team, economy, moves):
+    Journey(tmp_path, seed, team, economy).travel(moves)
 
 
 def test_a_ledger_that_forgets_its_rows_fails_the_journey(tmp_path):

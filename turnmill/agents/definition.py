@@ -22,10 +22,7 @@ _NAMED_SCHEMAS = ("properties", "$defs")
 
 
 class Member(Struct, frozen=True):
-    """`prompt` is None for a function. `tools` and `output` are schemas without their prose.
-
-    `sequential` names the tools whose calls go one after another, where the batch recorded that.
-    """
+    """`prompt` is None for a function. `tools` and `output` are schemas without their prose."""
 
     kind: str
     shape: str
@@ -35,7 +32,6 @@ class Member(Struct, frozen=True):
     tools: dict[str, Json]
     output: Json | None
     fields: list[str] = []
-    sequential: list[str] | None = None
     # The schema of a stored answer, where aliases or computed fields make it differ from `output`.
     stored_output: Json | None = None
 
@@ -135,8 +131,6 @@ class Definition(Struct, frozen=True):
         twin, frozen = copy.copy(agent), self.members[path]
         if frozen.prompt not in (None, agent.prompt.source):
             twin.prompt = Prompt(frozen.prompt, agent.name)
-        if frozen.sequential is not None:
-            twin.sequential = frozenset(frozen.sequential)
         twin.withhold(agent.tools.keys() - frozen.tools.keys())
         twin.members = {
             name: self.impose_on(member, f"{path}/{name}") for name, member in agent.members.items()
@@ -210,7 +204,6 @@ def _freeze(agent: AnyAgent[Any]) -> Member:
         {name: _bare(tool.schema) for name, tool in agent.tools.items()},
         schema and _bare(schema),
         agent.output.fields,
-        sorted(agent.sequential),
         None if agent.output.stored_schema == schema else _bare(agent.output.stored_schema),
     )
 

@@ -15,10 +15,14 @@ from turnmill.api.repeat_check import acting_tools
 from turnmill.api.submission import Confirm, Confirmation, Source, Submitted
 from turnmill.errors import DefinitionError, InputError
 from turnmill.ledger import batches, hosting
+from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.database import Database
 from turnmill.providers import require_key, schema_problems
 from turnmill.wording import for_caller
 
 log = logging.getLogger(__name__)
+
+TRY_PREFIX = "try-"
 
 
 class RunOptions(SubmitOptions, total=False):
@@ -121,11 +125,23 @@ def find(name: str | None = None, deployment: Deployment | None = None) -> Batch
             "There are no batches here. Check the folder and TURNMILL_DATABASE_URL, "
             "or start one: turnmill run AGENT INPUT -o OUT"
         )
-    batch = newest[0] if name is None else deployment.database.read(batches.named, name)
+    database = deployment.database
+    batch = _newest(database, newest[0]) if name is None else database.read(batches.named, name)
     if batch is None or batch.state in ("loading", "deleting"):
         names = ", ".join(each.name for each in newest)
         raise InputError(f"There is no batch {name!r}. The newest: {names}.")
     return Batch(deployment, batch.id, batch.name)
+
+
+def _newest(database: Database, latest: StoredBatch) -> StoredBatch:
+    """A try is not taken for the user's work, since its answers rest on fakes."""
+
+    def is_work(batch: StoredBatch) -> bool:
+        return not (batch.options.trial and batch.agent.startswith(TRY_PREFIX))
+
+    return (
+        latest if is_work(latest) else next(filter(is_work, database.read(batches.listed)), latest)
+    )
 
 
 def list_batches(deployment: Deployment | None = None) -> list[Batch[Any]]:

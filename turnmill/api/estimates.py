@@ -16,13 +16,13 @@ from turnmill.api.cascades import CascadeEstimate, SideRuns, compare
 from turnmill.api.deployment import Deployment
 from turnmill.api.entry import RunOptions
 from turnmill.api.extrapolation import Range, extrapolate
-from turnmill.api.status import BatchStatus
+from turnmill.api.status import BatchStatus, Progress
 from turnmill.api.submission import Source
 from turnmill.api.transcripts import Transcript, TranscriptStep
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pilots
 from turnmill.money import usd
-from turnmill.providers import Tariff, Usage
+from turnmill.providers import Model, Tariff, Usage
 
 _FIRST_ROWS, _MOST_ROWS = 30, 240
 _CLOSE_ENOUGH = 0.1
@@ -123,7 +123,7 @@ class _Sample:
     """The pilot's rows among the `total` that are to run. Stories come in the order of `rows`."""
 
     def __init__(self, batch: Batch[Any], rows: list[int], total: int) -> None:
-        definition = batch.definition
+        self._batch, definition = batch, batch.definition
         self._tariffs = {model.name: definition.tariff(model) for model in definition.models}
         self._sizes, all_sizes = batch.deployment.database.read(pilots.sizes, batch.id, rows)
         self._others, self._others_size = total - len(rows), all_sizes - sum(self._sizes)
@@ -148,15 +148,32 @@ class _Sample:
         measured, workers = [*map(_measure, stories)], max(1, status.workers)
         seconds, slots = [row["seconds"] for row in measured], concurrency * workers
         calls = self._rest([row["calls"] for row in measured])
-        paces = {
-            f"a concurrency of {slots:,}": pace.by_slots(self._rest(seconds), calls, slots),
-            "the workers' CPU": pace.by_cpu(calls, workers),
-        }
-        for quota in status.quota:
-            name = f"the limit of {quota.per_minute:,.0f} {quota.limit.replace('_', ' ')} a minute"
-            amounts = [row[f"{quota.model} {quota.limit}"] for row in measured]
-            paces[name] = pace.by_quota(self._rest(amounts), quota.per_minute)
+        paces = [
+            (f"a concurrency of {slots:,}", pace.by_slots(self._rest(seconds), calls, slots)),
+            ("the workers' CPU", pace.by_cpu(calls, workers)),
+        ]
+        for (family, thing), (per_minute, at_once) in self._limits().items():
+            name = f"the limit of {per_minute:,.0f} {thing.replace('_', ' ')} a minute"
+            amounts = [row[f"{family} {thing}"] for row in measured]
+            paces.append((name, pace.by_quota(self._rest(amounts), per_minute, at_once)))
         return pace.duration(paces, seconds, self._others)
+
+    def _limits(self) -> dict[tuple[str, str], tuple[float, float]]:
+        """What each model's routes allow between them, a minute and at once."""
+        database = self._batch.deployment.database
+        families = {model.id: model.family for model in self._batch.definition.models}
+        with database.reading() as tx:
+            progress = Progress(tx, database, self._batch.id)
+            quotas, ceilings = progress.quotas, progress.options.ceilings
+        found: dict[tuple[str, str], tuple[float, float]] = {}
+        for quota in quotas:
+            for thing, limit in quota.limits(ceilings).items():
+                bucket = quota.output if thing == "output_tokens" else quota.meters.get(thing)
+                # A ceiling of the user's own spaces its calls evenly.
+                at_once = bucket.capacity if bucket and bucket.limit == limit else 0
+                before = found.get(key := (families.get(quota.model, ""), thing), (0, 0))
+                found[key] = before[0] + limit, before[1] + at_once
+        return found
 
     def _costs(self, stories: list[Transcript]) -> tuple[list[float], float]:
         """What each row would pay with a warm cache, and what the batch pays beside the others."""
@@ -203,7 +220,7 @@ def _measure(story: Transcript) -> dict[str, float]:
     found["seconds"] = sum(step.seconds or 0 for step in (*calls, *tools))
     found["calls"] = len(calls) + len(tools)
     for call in calls:
-        usage, model = call.usage or Usage(), call.name.partition(":")[2]
+        usage, model = call.usage or Usage(), Model(call.name).family
         found["cost"] += call.cost_usd or 0
         found[f"{model} requests"] += 1
         found[f"{model} input_tokens"] += usage.input_tokens + usage.cache_write_tokens

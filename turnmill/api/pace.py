@@ -1,8 +1,10 @@
 """How long the rows that are left will take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
+
+from msgspec import Struct
 
 from turnmill.api.extrapolation import Range
 
@@ -17,37 +19,48 @@ _CPU_PER_CALL = Range(0.0003, 0.001, 0.006)
 _QUOTA_SLACK = Range(1.0, 1.03, 1.2)
 # Starting a worker, and learning the provider's limits from its first replies.
 _START = Range(0.0, 2.0, 8.0)
-_BURST = 60.0
 
 
-def by_slots(seconds: Range, calls: Range, slots: int) -> Range:
-    """Given the time and the number of all model and tool calls."""
-    return (seconds * _LATENCY + calls * _SLOT_PER_CALL).scaled(1 / slots)
+class Pace(Struct):
+    """The seconds that one limit allows the work, if it is steady from the start.
 
-
-def by_cpu(calls: Range, workers: int) -> Range:
-    return (calls * _CPU_PER_CALL).scaled(1 / workers)
-
-
-def by_quota(amount: Range, per_minute: float) -> Range:
-    """A provider may let a whole minute's amount through at once."""
-    steady = amount.scaled(60 / per_minute) * _QUOTA_SLACK
-    return Range(max(0, steady.low - _BURST), steady.likely, steady.high)
-
-
-def duration(paces: Mapping[str, Range], rows: Sequence[float], others: int) -> tuple[Range, str]:
-    """The time for the `others`, and what sets it. `rows` are the seconds that the pilot's took.
-
-    A batch takes at least as long as its tightest pace or its slowest row, and at most their sum.
+    A provider lets a first burst through at once, which saves a `head_start` unless others have
+    used it.
     """
-    slowest = longest(rows, others) * _LATENCY
-    limited_by = max(paces, key=lambda name: paces[name].likely)
-    low = max(slowest.low, *(pace.low for pace in paces.values()))
-    likely = max(slowest.likely, paces[limited_by].likely + fmean(rows))
+
+    steady: Range
+    head_start: float = 0
+
+
+def by_slots(seconds: Range, calls: Range, slots: int) -> Pace:
+    """Given the time and the number of all model and tool calls."""
+    return Pace((seconds * _LATENCY + calls * _SLOT_PER_CALL).scaled(1 / slots))
+
+
+def by_cpu(calls: Range, workers: int) -> Pace:
+    return Pace((calls * _CPU_PER_CALL).scaled(1 / workers))
+
+
+def by_quota(amount: Range, per_minute: float, at_once: float) -> Pace:
+    return Pace(amount.scaled(60 / per_minute) * _QUOTA_SLACK, 60 * at_once / per_minute)
+
+
+def duration(
+    paces: Sequence[tuple[str, Pace]], rows: Sequence[float], others: int
+) -> tuple[Range, str]:
+    """The time for the `others`, and the name of the tightest pace.
+
+    `rows` are the seconds that the pilot's took. A batch takes at least as long as its tightest
+    pace or its slowest row, and at most their sum.
+    """
+    slowest, every = longest(rows, others) * _LATENCY, [pace for _, pace in paces]
+    low = max(slowest.low, *(each.steady.low - each.head_start for each in every))
+    busy = max(each.steady.likely - each.head_start for each in every)
     # The paces hold one another up a little, since a call that waits for one keeps another's place.
-    highs = sorted(pace.high for pace in paces.values())
+    highs = sorted(each.steady.high for each in every)
     high = slowest.high + highs[-1] + sum(highs[-2:-1]) / 4
-    return Range(low, likely, high) + _START, limited_by
+    tightest, _ = max(paces, key=lambda pair: pair[1].steady.likely)
+    return Range(low, max(slowest.likely, busy + fmean(rows)), high) + _START, tightest
 
 
 def longest(sample: Sequence[float], others: int) -> Range:

@@ -16,7 +16,7 @@ from turnmill.api.approvals import HeldCall
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.diffs import Diff, diff, pairs
-from turnmill.api.entry import RunOptions, enter, without_a_terminal
+from turnmill.api.entry import TRY_PREFIX, RunOptions, enter, without_a_terminal
 from turnmill.api.submission import Confirm, Source
 from turnmill.api.transcripts import TranscriptStep
 from turnmill.api.unattended import Wait, in_this_process, see_through
@@ -113,7 +113,7 @@ def run_try(
     key = key_columns(options.get("key")) or agent.key
     reader = read_rows(
         source,
-        [*agent.columns, *key],
+        agent.columns,
         encoding=options.get("encoding"),
         sheet=options.get("sheet"),
         query=options.get("query"),
@@ -147,7 +147,7 @@ def for_trial(
 ) -> AnyAgent[Any]:
     """It has a name and queues of its own, so no fleet's worker serves it with real tools."""
     safe = made_safe(agent, fakes, real, lambda own: model or own)
-    safe.name = f"try-{agent.name}"[:64]
+    safe.name = f"{TRY_PREFIX}{agent.name}"[:64]
     return safe
 
 

@@ -84,15 +84,13 @@ def _cascade_lines(found: "CascadeEstimate") -> Iterator[str]:
 
     yield f"Escalated {percent(found.escalated)} of the rows go past the first stage"
     if found.agreement:
-        yield (
-            f"Agreement {percent(found.agreement)} of {found.compared:,} accepted answers are the "
-            "same as the last stage's"
-        )
+        answers = f"{found.compared:,} accepted answers"
+        yield f"Agreement {percent(found.agreement)} of {answers} match the last stage's"
     for name, share in found.by_field.items():
         yield f"          {percent(share)} in {name}"
     if (saving := found.saving_usd) and (alone := found.last_stage_cost_usd):
         low, likely, high = map(signed, (saving.low, saving.likely, saving.high))
-        whole = f"{money(alone.likely)} for the last stage alone"
+        whole = f"{money(alone.likely)} with no cascade"
         yield f"Saving    about {likely} ({low} to {high}), of {whole}"
     yield f"Comparing the stages cost a further {money(found.comparison_cost_usd)}."
 
