@@ -14,7 +14,9 @@ import turnmill
 from turnmill import Agent, Critique, Debate, FanOut, Model, Pipeline, Step, Supervisor, ToolPlan
 from turnmill.guardrails import secrets
 
-EMBEDDER = Model("openai:mini", os.environ["EMBEDDER_URL"])
+# The released code took a budget with no price for embeddings. Stating one is the upgrade step.
+_PRICE = None if __name__ == "__main__" else turnmill.Price(input=0.02, output=0)
+EMBEDDER = Model("openai:mini", os.environ["EMBEDDER_URL"], price=_PRICE)
 
 
 def log(what):
