@@ -5,12 +5,17 @@ and models all produce now and then. Those values take the standard library's sl
 """
 
 import json
+import re
 from typing import Any, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+# With the closing quote optional, a string that never closes is scanned only once.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 
 
 def _plain(value: object) -> str:
@@ -47,3 +52,8 @@ def decode(data: bytes, kind: type[T]) -> T:
 def printable(text: str) -> str:
     """Spell out lone surrogates, for places that must hold valid UTF-8."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def escape_controls(text: str) -> str:
+    """Mend JSON text whose strings hold bare line breaks and tabs, as models write them."""
+    return _STRING.sub(lambda string: string[0].translate(_ESCAPES), text)

@@ -1,4 +1,5 @@
 from datetime import date
+from typing import Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,8 +24,7 @@ triage = Output(Triage, "a")
         '{"urgent": true}',
         '```json\n{"urgent": true}\n```',
         '```{"urgent": true}```',
-        '<think>Is it {"urgent": false}?</think>\n{"urgent": true}',
-        'Perhaps {"urgent": false}.\n</think>\n\n```JSON\n{"urgent": true}\n```',
+        'Perhaps {"urgent": false}.\n\n```JSON\n{"urgent": true}\n```',
         '<thinking>{"urgent": false}</thinking>{"urgent": true}',
         'I ran ```grep {a}``` first.\n```json\n{"urgent": true}\n```\nAnything else?',
         'Going by [1], the verdict is {"urgent": true}. Done.',
@@ -36,7 +36,7 @@ def test_one_value_is_read_from_among_thinking_and_narration(reply):
 
 @pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```", "Here: {}"])
 def test_marks_inside_a_value_are_its_own(wrap):
-    note = "use ```{}``` and ```1```"
+    note = "use ```{}``` and ```1```, not </think> or </thinking>"
     assert triage.parse(wrap.format(f'{{"urgent": true, "note": "{note}"}}'))["note"] == note
 
 
@@ -46,7 +46,7 @@ def test_marks_inside_a_value_are_its_own(wrap):
         'Either {"urgent": true} or {"urgent": false}.',
         '```json\n{"urgent": true}\n```\nor\n```json\n{"urgent": false}\n```',
         '{"ticket": {"urgent": true}',
-        '<think>{"urgent": true}</think>',
+        '<thinking>{"urgent": true}</thinking>',
         '{"urgent": true, "score": NaN}',
         '{"urgent": true, "score": "inf"}',
         '{"urgent": true, "score": 1e999}',
@@ -72,3 +72,32 @@ def test_a_strict_aliased_answer_is_read_back():
 
     slots = Output(Slot, "a")
     assert slots.load(codec.dumps(slots.parse('{"when": "2030-01-02"}'))).day == date(2030, 1, 2)
+
+
+@pytest.mark.parametrize("wrap", ["{}", "```json\n{}\n```", 'The 5" pipe:\n{}'])
+def test_a_line_break_may_stand_bare_in_a_string(wrap):
+    reply = wrap.format('{\n"urgent": true,\n"note": "Dear \\"Al\\",\n\tsorry"}')
+    assert triage.parse(reply)["note"] == 'Dear "Al",\n\tsorry'
+
+
+def test_an_answer_with_none_of_the_fields_is_not_taken_for_their_defaults():
+    class Contact(BaseModel):
+        phone: str | None = None
+
+    contacts = Output(Contact, "a")
+    for wrapper in "properties", "Contact":
+        with pytest.raises(InvalidAnswer, match=r"none of the schema's fields.*: phone"):
+            contacts.parse(f'{{"{wrapper}": {{"phone": "555"}}}}')
+    assert contacts.parse("{}") == {"phone": None}
+    assert contacts.parse('{"phone": "555", "why": "signed"}') == {"phone": "555"}
+
+
+def test_a_choice_needs_no_quotes():
+    kinds = Output(Literal["bug", "praise"], "a")
+    assert (kinds.parse("bug\n"), Output(bool, "a").parse("False")) == ("bug", False)
+    with pytest.raises(InvalidAnswer):
+        kinds.parse("not a bug")
+
+
+def test_an_optional_list_is_read_from_among_narration():
+    assert Output(list[Triage] | None, "a").parse('One: [{"urgent": true}]')[0]["urgent"] is True

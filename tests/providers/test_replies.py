@@ -113,8 +113,66 @@ async def test_thinking_in_the_text_is_not_the_answer(sim, connect, said, answer
 
 @only("openai-chat")
 async def test_an_open_models_template_may_have_opened_the_thinking(canned):
-    for said in "Hm.\n</think>\nOslo", "<thought>Hm.</thought>Oslo":
-        assert (await (await canned(completion("stop", said))).say("Capital?")).text == "Oslo"
+    thoughts = "Hm.\n</think>\n", "Hm.</think>", "<thought>Hm.</thought>", "<mm:think></mm:think>"
+    for said in thoughts:
+        chat = await canned(completion("stop", f"{said}Oslo"))
+        assert (await chat.say("Capital?")).text == "Oslo"
+    for said in "It ends with </think>.", '{"quote": "Hm.</think>Oslo"}':
+        assert (await (await canned(completion("stop", said))).say("Capital?")).text == said
+
+
+def calling(wire, arguments):
+    function = {"name": "pay", "arguments": arguments}
+    if wire == "openai":
+        item = {"type": "function_call", "call_id": "a", **function}
+        return {"status": "completed", "output": [item]}
+    return {"choices": [{"message": {"tool_calls": [{"id": "a", "function": function}]}}]}
+
+
+@only("openai-chat", "openai")
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (json.dumps('{"sum": 5}'), {"sum": 5}),
+        ('{"memo": "a\nb"}', {"memo": "a\nb"}),
+        ("null", {}),
+        (" ", {}),
+        ('{"sum": 5}{"sum": 6}', '{"sum": 5}{"sum": 6}'),
+        ('{"memo": "a\n', '{"memo": "a\n'),
+    ],
+)
+async def test_arguments_with_one_meaning_are_mended_as_they_arrive(canned, wire, sent, meant):
+    body = calling(wire, sent)
+    reply = await (await canned(body)).say("Pay.")
+    assert reply.calls[0].arguments == meant
+    echoed = reply.echo[0] if wire == "openai" else reply.echo[0]["tool_calls"][0]["function"]
+    assert json.loads(echoed["arguments"]) == ({} if meant == sent else meant)
+    stored_earlier = wire_format(Model(f"{wire}:m")).parse(json.dumps(body).encode())
+    assert stored_earlier.calls[0].arguments == sent
+
+
+def piece(index, id=None, name=None, arguments=""):
+    call = {"index": index, "id": id, "function": {"name": name, "arguments": arguments}}
+    return {"choices": [{"delta": {"tool_calls": [call]}}]}
+
+
+@only("openai-chat")
+@pytest.mark.parametrize(
+    ("pieces", "sums"),
+    [
+        ([(0, "a", "pay", '{"sum":5}'), (1, "a", "pay", '{"sum":5}')], [5]),
+        ([(0, "a", "pay"), (1, "a", "pay", '{"sum":5}')], [5]),
+        ([(0, "a", "pay", '{"sum":'), (None, None, None, "5}")], [5]),
+        ([(0, "a"), (0, None, "pay", '{"sum":5}')], [5]),
+        ([(0, "a", "pay", '{"sum":5}'), (1, "a", "pay", '{"sum":6}')], [5, 6]),
+        ([(0, "a", "pay", '{"sum":5}'), (0, "b", "pay", '{"sum":5}')], [5, 5]),
+        ([(0, None, "pay", '{"sum":5}'), (1, None, "pay", '{"sum":5}')], [5, 5]),
+    ],
+)
+async def test_a_streamed_call_is_made_once_however_its_pieces_are_numbered(canned, pieces, sums):
+    chat = await canned([*(piece(*each) for each in pieces), chunk(None, "tool_calls")])
+    calls = (await chat.say("Pay.")).calls
+    assert [(it.name, it.arguments) for it in calls] == [("pay", {"sum": n}) for n in sums]
 
 
 def test_a_reply_stored_with_no_conclusion_reads_as_it_always_did():

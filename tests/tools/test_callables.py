@@ -229,6 +229,23 @@ def test_schemas_from_other_languages_and_older_dialects_are_checked(about, good
         made.bind({"value": bad})
 
 
+def test_a_number_a_boolean_or_null_sent_as_text_is_decoded_unless_text_fits():
+    kinds = {"page": "integer", "all": "boolean", "zip": "string"}
+    schema = {"properties": {name: {"type": kind} for name, kind in kinds.items()}}
+    made = Tool(dict, name="t", description="T.", schema=schema)
+    sent = {"page": "3", "all": "false", "zip": "10115"}
+    assert made.bind(sent) == {"page": 3, "all": False, "zip": "10115"}
+    for page in "3.5", "NaN", "three", '"3"':
+        with pytest.raises(ToolError, match="page"):
+            made.bind({"page": page})
+
+    @tool(description="Rate.")
+    def rate(stars: Literal[1, 2], order: list[int] | None, lines: list[str]): ...
+
+    sent = {"stars": "2", "order": "null", "lines": '["a\nb"]'}
+    assert rate.bind(sent) == {"stars": 2, "order": None, "lines": ["a\nb"]}
+
+
 # A type, what a model sends for it, and what the function must get.
 KINDS = [
     (int, 3, 3),

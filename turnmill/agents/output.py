@@ -13,7 +13,8 @@ from turnmill.errors import DefinitionError
 from turnmill.tools.arguments import decode_at, is_finite, problem
 from turnmill.tools.results import raised
 
-_THOUGHT_END = re.compile(r"</think(?:ing)?>")
+# A server's own thinking is gone by now. This is what a prompt may ask for before the answer.
+_ASKED_THINKING = re.compile(r"\A\s*<thinking>.*?</thinking>", re.DOTALL)
 
 
 class InvalidAnswer(Exception):
@@ -61,11 +62,11 @@ class Output:
 
     def _validate(self, adapter: TypeAdapter[Any], text: str) -> Any:
         try:
-            return adapter.validate_json(text)
+            value = adapter.validate_json(text)
         except ValidationError as error:
             found = error.errors(include_url=False, include_input=False)
             if not _is_json(text):
-                if inner := _only_value(text, (self.schema or {}).get("type") == "array"):
+                if inner := _only_value(text, self.schema or {}):
                     return self._validate(adapter, inner)
                 raise
             # Each pass decodes some text, so they come to an end.
@@ -74,6 +75,20 @@ class Output:
             if sum(decode_at(answer, ("answer", *each.place)) for each in wrong if each.mistyped):
                 return self._validate(adapter, json.dumps(answer["answer"]))
             raise
+        self._require_a_field(text)
+        return value
+
+    def _require_a_field(self, text: str) -> None:
+        """Where every field has a default, an answer inside a wrapper would pass as a blank one."""
+        schema = self.schema or {}
+        names = schema.get("properties")
+        if not names or schema.get("required") or schema.get("additionalProperties"):
+            return
+        sent = json.loads(text)
+        if isinstance(sent, dict) and sent and sent.keys().isdisjoint([*names, *self.fields]):
+            raise InvalidAnswer(
+                f"The answer has none of the schema's fields at its top level: {', '.join(names)}."
+            )
 
     def best_of(self, text: str) -> Any:
         try:
@@ -88,17 +103,22 @@ class Output:
         return self._adapter.validate_json(stored, by_alias=True, by_name=True)
 
 
-def _only_value(text: str, is_array: bool) -> str | None:
+def _only_value(text: str, schema: Json) -> str | None:
     """The one JSON value among a model's words. Of two, neither is taken for the answer."""
-    text = _THOUGHT_END.split(text)[-1].strip()
-    opener, closer = "[]" if is_array else "{}"
+    text = _ASKED_THINKING.sub("", text).strip()
+    kinds = {each.get("type") for each in schema.get("anyOf", [schema])}
+    opener, closer = "[]" if "array" in kinds else "{}"
     # The widest span comes first, since a fence may stand inside one of the value's strings.
-    for span in (text, text[text.find(opener) : text.rfind(closer) + 1]):
+    for span in map(
+        codec.escape_controls, (text, text[text.find(opener) : text.rfind(closer) + 1])
+    ):
         if _is_json(span):
             return span
     fenced = (re.sub(r"(?i)^json", "", each).strip() for each in text.split("```")[1::2])
-    values = set(filter(_is_json, fenced))
-    return values.pop() if len(values) == 1 else None
+    if values := set(filter(_is_json, map(codec.escape_controls, fenced))):
+        return values.pop() if len(values) == 1 else None
+    # A choice, or Python's True, often comes without quotes.
+    return json.dumps(text) if "enum" in schema or "boolean" in kinds else None
 
 
 def _is_json(text: str) -> bool:

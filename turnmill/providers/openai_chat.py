@@ -136,7 +136,8 @@ def parse(raw: bytes) -> Reply:
     calls, replayed = [], []
     for sent in message.get("tool_calls") or ():
         function = sent["function"]
-        call = history.tool_call(sent.get("id"), function.get("name"), function.get("arguments"))
+        given = readings.arguments(raw, function.get("arguments"))
+        call = history.tool_call(sent.get("id"), function.get("name"), given)
         calls.append(call)
         name, arguments = history.replayable(call)
         function = {"name": name, "arguments": dumps(arguments).decode()}

@@ -136,7 +136,8 @@ def parse(raw: bytes) -> Reply:
         elif kind == "reasoning":
             thinking += [part["text"] for part in item.get("summary") or item.get("content") or ()]
         elif kind == "function_call":
-            call = history.tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+            given = readings.arguments(raw, item.get("arguments"))
+            call = history.tool_call(item.get("call_id"), item.get("name"), given)
             calls.append(call)
             name, arguments = history.replayable(call)
             item |= {"call_id": call.id, "name": name, "arguments": dumps(arguments).decode()}

@@ -83,8 +83,7 @@ async def assemble_completion(events: AsyncIterator[Json]) -> Json:
     message: Json = {"role": "assistant", "content": None}
     texts: defaultdict[str, list[str]] = defaultdict(list)
     parts: defaultdict[str, list[Json]] = defaultdict(list)
-    calls: list[tuple[Json, list[str]]] = []
-    by_index: dict[int | None, tuple[Json, list[str]]] = {}
+    calls = _StreamedCalls()
     finish_reason, done = None, False
     async for chunk in events:
         if chunk.get("error"):
@@ -96,14 +95,7 @@ async def assemble_completion(events: AsyncIterator[Json]) -> Json:
             finish_reason = reason or finish_reason or reason
             delta = choice.get("delta") or {}
             for piece in delta.pop("tool_calls", None) or ():
-                index, function = piece.pop("index", None), piece.get("function") or {}
-                # Some servers give every call the same index, or none: a name starts a new one.
-                current = by_index.get(index)
-                if current is None or (function.get("name") and _is_new(piece, current[0])):
-                    current = by_index[index] = (piece | {"function": dict(function)}, [])
-                    calls.append(current)
-                if isinstance(function.get("arguments"), str):
-                    current[1].append(function["arguments"])
+                calls.add(piece)
             for field, value in delta.items():
                 if isinstance(value, list):
                     # Mistral's content is a list of parts while it thinks, and then plain text.
@@ -122,14 +114,52 @@ async def assemble_completion(events: AsyncIterator[Json]) -> Json:
         if listed:
             rest = message.get(field)
             message[field] = listed + ([{"type": "text", "text": rest}] if rest else [])
-    for call, arguments in calls:
-        if arguments:
-            call["function"]["arguments"] = "".join(arguments)
-        message.setdefault("tool_calls", []).append(call)
+    if whole := calls.whole():
+        message["tool_calls"] = whole
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     return completion | {"object": "chat.completion", "choices": [choice]}
 
 
+class _StreamedCalls:
+    """A completion's tool calls, from pieces that each server numbers in its own way."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Json, list[str]]] = []
+        self._by_index: dict[int | None, tuple[Json, list[str]]] = {}
+
+    def add(self, piece: Json) -> None:
+        index, function = piece.pop("index", None), piece.get("function") or {}
+        current, name = self._by_index.get(index), function.get("name")
+        if current is None or (name and _is_new(piece, current[0])):
+            current = (piece | {"function": dict(function)}, [])
+            self._calls.append(current)
+        # A piece with no index goes on from the one before.
+        self._by_index[index] = self._by_index[None] = current
+        if name and not current[0]["function"].get("name"):
+            current[0]["function"]["name"] = name
+        if isinstance(function.get("arguments"), str):
+            current[1].append(function["arguments"])
+
+    def whole(self) -> list[Json]:
+        """Some servers send a call again under another index, which must not act twice."""
+        kept: list[Json] = []
+        last: dict[tuple[object, object], tuple[Json, str]] = {}
+        for call, pieces in self._calls:
+            text, key = "".join(pieces), (call.get("id"), call["function"].get("name"))
+            if pieces:
+                call["function"]["arguments"] = text
+            first, before = last.get(key, (None, ""))
+            if first is not None and text.startswith(before):
+                first["function"] = call["function"]
+                last[key] = first, text
+            else:
+                kept.append(call)
+                if key[0] and pieces:
+                    last[key] = call, text
+        return kept
+
+
 def _is_new(piece: Json, call: Json) -> bool:
-    """Other servers repeat a call's id and name in each of its pieces."""
-    return not piece.get("id") or piece["id"] != call.get("id")
+    """Some servers give every call the same index. Others repeat an id and a name in each piece."""
+    named = call["function"].get("name")
+    return bool(named) and (not piece.get("id") or piece["id"] != call.get("id"))

@@ -14,7 +14,7 @@ from pydantic import AliasChoices, BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from turnmill.codec import Json
+from turnmill.codec import Json, escape_controls
 from turnmill.tools.results import ToolError
 
 MAX_DEPTH = 64
@@ -90,7 +90,7 @@ class Arguments:
 
 
 def _repair(arguments: Json, place: Sequence[Any]) -> bool:
-    """Mend two habits of models: null for "left out", and a list or an object sent as text."""
+    """Mend two habits of models: null for "left out", and another kind of value sent as text."""
     holder, key, value = _find(arguments, place)
     if value is None and isinstance(holder, dict):
         del holder[key]
@@ -99,11 +99,11 @@ def _repair(arguments: Json, place: Sequence[Any]) -> bool:
 
 
 def decode_at(data: Json, place: Sequence[Any]) -> bool:
-    """If the value at that place is text that holds a list or an object, put that in its stead."""
+    """If the value at that place is text that holds another kind of JSON, put that in its stead."""
     holder, key, value = _find(data, place)
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    if isinstance(value, str) and not value.lstrip().startswith('"'):
         with suppress(ValueError, RecursionError):
-            holder[key] = json.loads(value)
+            holder[key] = json.loads(escape_controls(value))
             return True
     return False
 
