@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnmill import Agent, Pipeline, codec
+from turnmill import Agent, Pipeline, codec, run
 from turnmill.agents.intake import Intake
 from turnmill.errors import DefinitionError, InputError
 from turnmill.rows import read_rows
@@ -86,18 +86,33 @@ def test_a_row_with_nothing_for_the_prompt_fails(openings):
         assert "no value in any column of the prompt: 'subject', 'body'" in total.problem
 
 
-def test_an_unusable_attachment_fails_its_row_and_a_missing_one_the_input(openings, tmp_path):
+def test_an_unusable_or_missing_attachment_fails_its_row(openings, tmp_path):
     (tmp_path / "scan.tif").write_bytes(b"II*\0")
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     agent = Agent("a", prompt="Read. {note}", attachments=tmp_path)
     tiff, png = openings(agent, "note,attachments\nx,scan.tif\n,a.png\n")
     assert "'scan.tif' is not a PNG" in tiff.problem
     assert (png.problem, len(png.attachments)) == (None, 1)
-    with pytest.raises(InputError, match=r"line 2: The attachment 'b\.png' is not a file"):
-        openings(agent, "note,attachments\nx,b.png\n")
+    missing, outside = openings(agent, "note,attachments\nx,b.png\nx,../a.png\n")
+    assert "'b.png' is not a file" in missing.problem
+    assert ("is outside" in outside.problem, outside.attachments) == (True, [])
+
+
+def test_only_the_row_whose_attachment_came_late_runs_the_next_time(stage, tmp_path):
+    sim, image = stage.simulate("ok"), b"\x89PNG\r\n\x1a\n"
+    agent = Agent("a", prompt="Read {id}.", attachments=tmp_path)
+    rows = [{"id": name, "attachments": f"{name}.png"} for name in "ab"]
+    with pytest.raises(InputError, match=r"No row .* 'a\.png' is not a file"):
+        run(agent, rows)
+    (tmp_path / "a.png").write_bytes(image)
+    assert [row.status for row in run(agent, rows).results()] == ["succeeded", "failed"]
+    (tmp_path / "b.png").write_bytes(image)
+    assert [row.status for row in run(agent, rows).results()] == ["succeeded", "succeeded"]
+    assert sim.stats.calls == 2
 
 
 SHOWN = [
+    (20240131, "yyyy-mm-dd", "20240131"),
     (2134, "00000", "02134"),
     (0.15, "0%", "15%"),
     (0.12345, "0.0%", "12.3%"),

@@ -7,6 +7,7 @@ from decimal import Decimal
 from uuid import UUID
 
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -131,6 +132,32 @@ def test_parquet_keeps_its_extension_types(tmp_path):
     pq.write_table(table, tmp_path / "in.pq")
     after = pq.read_table(through(tmp_path / "in.pq", tmp_path / "out.parquet"))
     assert after.select(table.column_names).equals(pq.read_table(tmp_path / "in.pq"))
+
+
+def test_ordered_categories_keep_their_order(tmp_path):
+    sizes = pd.Categorical(["large", None, "small"], ["small", "medium", "large"], ordered=True)
+    pd.DataFrame({"id": [1, 2, 3], "size": sizes}).to_parquet(tmp_path / "in.parquet")
+    out = through(tmp_path / "in.parquet", tmp_path / "out.parquet")
+    assert pd.read_parquet(out)["size"].array.equals(sizes)
+
+
+def test_a_frames_periods_and_intervals_are_text(tmp_path):
+    months = pd.period_range("2031-01", periods=1, freq="M")
+    frame = pd.DataFrame({"month": months, "age": pd.cut([30], [18, 65])})
+    assert [row.data for row in read_rows(frame)] == [{"month": "2031-01", "age": "(18, 65]"}]
+
+
+def test_a_sheets_long_number_and_its_25_hours_come_back(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "worked"])
+    book.active.append([4000123456789010, 25 / 24])
+    book.active["A2"].number_format, book.active["B2"].number_format = "0", "h:mm"
+    book.save(tmp_path / "in.xlsx")
+    out = through(tmp_path / "in.xlsx", tmp_path / "out.xlsx")
+    before, after = (
+        [*openpyxl.load_workbook(it).active.values] for it in (tmp_path / "in.xlsx", out)
+    )
+    assert after[1][:2] == before[1]
 
 
 def test_no_parquet_type_stops_an_export(tmp_path):

@@ -25,7 +25,7 @@ _SIGNATURES = {
 
 
 class UnusableFile(InputError):
-    """The file is there, but no model can be sent it. Only its row fails."""
+    """The file is missing, or no model can be sent it. Only its row fails."""
 
 
 def attachments_of(row: Row, named_in: tuple[Path, str] | None) -> list[Media]:
@@ -34,12 +34,7 @@ def attachments_of(row: Row, named_in: tuple[Path, str] | None) -> list[Media]:
         return [_load(row.file.parent, row.file.name, MAX_BYTES)]
     if not named_in or (column := find_column(row.data, named_in[1])) is None:
         return []
-    try:
-        return load_attachments(named_in[0], row.data[column])
-    except UnusableFile:
-        raise
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from None
+    return load_attachments(named_in[0], row.data[column])
 
 
 def load_attachments(folder: Path, value: object) -> list[Media]:
@@ -62,7 +57,7 @@ def _names(root: Path, value: object) -> list[str]:
     if value is None:
         return []
     if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
-        raise InputError(f"Attachments are file names, but this cell holds {repr(value)[:60]}.")
+        raise UnusableFile(f"Attachments are file names, but this cell holds {repr(value)[:60]}.")
     return [name.strip() for name in value if name.strip()]
 
 
@@ -86,9 +81,9 @@ def _load(root: Path, name: str, room: int) -> Media:
     try:
         path = Path(os.path.realpath(_locate(root, name)))
         if not path.is_relative_to(root):
-            raise InputError(f"{subject} is outside {root}. Copy it into that folder.")
+            raise UnusableFile(f"{subject} is outside {root}. Copy it into that folder.")
         if not path.is_file():
-            raise InputError(f"{subject} is not a file in {root}. Check its name.")
+            raise UnusableFile(f"{subject} is not a file in {root}. Check its name.")
         with path.open("rb") as file:
             data = file.read(min(path.stat().st_size, room + 1))
     except (OSError, ValueError) as error:

@@ -57,6 +57,7 @@ _COMPARISONS = {
     "<>": operator.ne,
 }
 _DIGITS = ("0", "#", "?")
+_DATE_PARTS = set("ymdhYMDH")
 _EXACT = Context(prec=1000, rounding=ROUND_HALF_UP)
 
 
@@ -78,6 +79,8 @@ def display(number: float, code: str) -> str:
     tokens, signed = _choose(_sections(code[:_LONGEST]), number)
     if "@" in tokens or ("/" in tokens and "?" in tokens):
         return str(number)
+    if _DATE_PARTS.intersection(tokens) and not set(_DIGITS).intersection(tokens):
+        return str(number)  # It stands in a column of dates, but is too large to be one.
     text = " ".join(_render(Decimal(str(abs(number))), tokens).split())
     if not text:
         return str(number)

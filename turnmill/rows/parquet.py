@@ -5,12 +5,15 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import Any, BinaryIO
 
+from turnmill import codec
 from turnmill.errors import InputError
 from turnmill.rows.frames import read_columns
 from turnmill.rows.records import Row
 from turnmill.rows.source import Source
 
 _BATCH_ROWS = 1024
+# In a stored field's metadata: an ordered column's categories, which its type does not hold.
+CATEGORIES = b"turnmill.categories"
 
 
 def require_pyarrow(label: str) -> None:
@@ -28,13 +31,23 @@ def read_parquet(source: Source, file: BinaryIO) -> Iterator[Row]:
         for row in rows:
             if source.types.arrow is None:
                 named = zip(parquet.schema_arrow, source.header, strict=True)
-                schema = pa.schema(field.with_name(name) for field, name in named)
+                schema = pa.schema(_with_order(parquet, it).with_name(name) for it, name in named)
                 source.types.arrow = schema.serialize().to_pybytes()
             yield row
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"{source.label} cannot be read as Parquet: {error}") from None
+
+
+def _with_order(parquet: Any, field: Any) -> Any:
+    if not getattr(field.type, "ordered", False):
+        return field
+    batches = parquet.iter_batches(1, columns=[field.name], use_threads=False)
+    categories = getattr(next(batches).column(0), "dictionary", None)
+    if categories is None or not all(type(it) is str for it in categories.to_pylist()):
+        return field
+    return field.with_metadata({CATEGORIES: codec.dumps(categories.to_pylist())})
 
 
 def _records(parquet: Any) -> Iterator[tuple[Any, ...]]:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from turnmill import codec
 from turnmill.rows.cell_types import parse_duration, restore
+from turnmill.rows.parquet import CATEGORIES
 from turnmill.rows.table import Table, as_text, common_type
 
 _GROUP_BYTES = 4_000_000
@@ -108,6 +109,10 @@ class _Survey:
 def _array(column: tuple[Any, ...], field: Any) -> Any:
     values, kind = list(map(_nullable(field), column)), field.type
     stored = _storage(kind)
+    if categories := (field.metadata or {}).get(CATEGORIES):
+        # Arrow orders categories as it meets them, so it meets them first in their own order.
+        order = codec.loads(categories)
+        return pa.array(order + values, stored).cast(kind)[len(order) :]
     array = pa.array(values, stored)
     return array if stored == kind else array.cast(kind)
 

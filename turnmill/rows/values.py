@@ -111,6 +111,8 @@ class _Conversion:
             return value.isoformat()
         if isinstance(value, str | PurePath | timedelta) or type(value).__module__ == "ipaddress":
             return str(value)
+        if type(value).__name__ in ("Period", "Interval"):
+            return str(value)
         if isinstance(value, set | frozenset):
             # A set's order differs between processes, and a resumed batch must see the same row.
             return sorted(value, key=repr)

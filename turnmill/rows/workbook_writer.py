@@ -26,6 +26,7 @@ _DATE_FORMATS = {
     time: "hh:mm:ss",
     timedelta: "[h]:mm:ss",
 }
+_DAY_ZERO = datetime.fromisoformat("1899-12-31")
 # XlsxWriter takes such text for its own XML, and would write it unescaped.
 _MARKUP = re.compile(r"<r>.*</r>", re.DOTALL)
 
@@ -85,12 +86,14 @@ class _Sheet:
                 self._write_text(column, cell, style)
             elif type(cell) is bool:
                 sheet.write_boolean(row, column, cell, style)
-            elif _is_exact_number(cell):
+            elif _is_exact_number(cell) or (style and type(cell) is int and abs(cell) < 2**53):
                 sheet.write_number(row, column, cell, style or self._scale_of(cell))
             elif _is_sheet_date(cell):
-                sheet.write_datetime(
-                    row, column, cell, style or self._style(_DATE_FORMATS[type(cell)])
-                )
+                style = style or self._style(_DATE_FORMATS[type(cell)])
+                if type(cell) is datetime and cell - _DAY_ZERO < timedelta(2):
+                    # XlsxWriter would drop the first day, and make 25 hours one.
+                    cell -= _DAY_ZERO
+                sheet.write_datetime(row, column, cell, style)
             else:
                 self._write_text(column, as_text(cell), style)
         self.rows += 1
