@@ -91,6 +91,18 @@ def test_a_streak_is_counted_across_restarts_and_spares_the_failures_before_it(s
     assert sum(each["how"] == "raise" for each in shop.started()) == 3
 
 
+def test_workers_count_a_streak_together(stage):
+    stage.use_fleet()
+    stage.simulate(shop.script())
+    stage.worker(shop.FILE, "--processes", 2, "--concurrency", 4).wait_for("is ready", 2)
+    batch = turnmill.submit(shop.agent, shop.rows(*["look:down"] * breaker.LAST_ROWS))
+    assert batch.wait().paused_by == "failures"
+    shop.let_go()
+    batch.resume()
+    assert batch.wait().exit_status == 0
+    assert shop.outputs(batch) == ["look done"] * breaker.LAST_ROWS
+
+
 def test_the_members_of_a_team_go_back_to_their_calls(stage):
     @tool(description="Look.", read_only=True)
     def look() -> str:

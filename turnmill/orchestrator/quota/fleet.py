@@ -16,6 +16,8 @@ _FORGET_WORKER_AFTER = 3.0
 _FORGET_CONGESTION_AFTER = 300.0
 _USE_OVER = 10.0
 _PROMPT = 2.0
+# Refusing every call for this long is an outage, after which the limit is sought afresh.
+_NO_BUCKET_TAKES = 5.0
 
 
 class QuotaReport(Struct):
@@ -129,6 +131,9 @@ class Quota(Struct):
             prompt = self.health.failure_took < _PROMPT or self.health.down
             self.congestion.refused(report.overloads, now, concurrency, prompt)
         self.blocked_until = max(self.blocked_until, report.blocked_until)
+        if report.over_pace and self.health.down and self.health.down_for > _NO_BUCKET_TAKES:
+            self.pace = UnstatedLimit()
+            return
         latency = self.recent.seconds / max(1, self.recent.calls) if self.in_flight > 1 else 0
         self.pace.count(now, report.sent - report.throttled, report.answered.calls)
         self.pace.learn(now, report.over_pace, self.blocked_until, latency)
