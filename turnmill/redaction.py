@@ -33,7 +33,7 @@ _PLACES = [
     for pattern in (
         rf"""[?&](?:key|sig|token|auth|code|[\w.-]{{0,40}}{_SECRET_WORD})=(?P<secret>[^\s&'"]+)""",
         # As in a connection string or a call, and in a mapping's `repr` or JSON.
-        rf"""{_SECRET_WORD}(?:=|['"]: ?b?(?=['"])){_VALUE}""",
+        rf"""{_SECRET_WORD}(?:=|%3D|['"]: ?b?(?=['"])){_VALUE}""",
         r"""(?:authorization|cookie|api-key|x-[a-z-]{1,40}-(?:token|key))"""
         r"""(?:: |['"][:,] ?b?['"])(?:(?:bearer|basic) )?(?P<secret>[^\n'"]+)""",
         r"\bbearer (?P<secret>[\w.~+/=-]{16,})",
@@ -100,6 +100,12 @@ def split_url(url: str) -> tuple[str, str, str, str]:
     credentials, _, location = rest.rpartition("@")
     user, _, password = credentials.partition(":")
     return scheme.lower(), unquote(user), unquote(password), location
+
+
+def variable_holding(secret: str) -> str | None:
+    """The variable that has this value, if its name says that the value is a secret."""
+    names = (name for name, value in os.environ.copy().items() if value.strip() == secret)
+    return min(filter(_SECRET_VARIABLE.search, names), default=None)
 
 
 def _secrets_in_environment() -> Iterator[str]:

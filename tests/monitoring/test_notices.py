@@ -235,3 +235,28 @@ def test_a_secret_that_is_not_base64_is_refused(stage, receiver):
     os.environ["TURNMILL_WEBHOOK_SECRET"] = "not base64!"
     said = stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url, expect=2).err
     assert "must be base64" in said
+
+
+def test_a_url_that_is_a_secret_of_the_environment_is_neither_stored_nor_shown(stage, receiver):
+    os.environ["CHAT_WEBHOOK_URL"] = receiver.url
+    stage.simulate(lambda conversation: Fault.invalid("no") if "b" in conversation.prompt else "ok")
+    stage.rows("aaab")
+    said = stage.cli(*RUN, "--notify", receiver.url, "--notify-rows", expect=1).err
+    assert receiver.types[-1] == "batch.ended"
+    assert "Set CHAT_WEBHOOK_URL" in said
+    assert f"&& turnmill {' '.join(RUN)}\n" in said
+    stored = b"".join(path.read_bytes() for path in stage.folder.rglob("*") if path.is_file())
+    assert b"S3CRET" not in stored
+
+
+@pytest.mark.parametrize("setting", ["CHAT_WEBHOOK_URL", "TURNMILL_WEBHOOK_SECRET"])
+def test_a_sender_with_a_wrong_setting_says_so_and_loses_nothing(stage, receiver, caplog, setting):
+    os.environ["CHAT_WEBHOOK_URL"] = receiver.url
+    stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url)
+    right, os.environ[setting] = os.environ[setting], "not right!"
+    with a_server_running():
+        turnmill.find().cancel()
+        until(lambda: f"failed ({setting}" in caplog.text)
+        assert not receiver.attempts
+        os.environ[setting] = right
+        until(lambda: receiver.types == ["batch.ended"])

@@ -37,6 +37,7 @@ from turnmill.redaction import redact, remember
         "host=db user=me password=S3CRET",
         "host=db password='a S3CRET'",
         "Server=db;Uid=me;Pwd=S3CRET;",
+        "mssql+pyodbc:///?odbc_connect=Server%3Ddb%3BPWD%3DS3CRET",
         "AccountName=a;AccountKey=S3CRET==;",
         "Client(api_key='S3CRET')",
         '{"client_secret": "S3CRET", "refresh_token":"S3CRET"}',

@@ -14,6 +14,7 @@ from turnmill.agents.moves import LOOP_VERSION
 from turnmill.agents.prompts import Prompt
 from turnmill.codec import Json
 from turnmill.providers import Model, Setup, Tariff, Usage, tariff
+from turnmill.providers.credentials import storable, storable_model, withheld
 from turnmill.providers.model import refuse_key_as_variable
 from turnmill.providers.prices import price_key
 
@@ -49,7 +50,8 @@ class Definition(Struct, frozen=True):
         members = {path: _freeze(member) for path, member in agent.walk()}
         frozen = cls(agent.name, members, LOOP_VERSION)
         memories = (member.memory for _, member in agent.walk() if member.memory)
-        frozen.embedders.extend(filter(None, (memory.paid_embedder for memory in memories)))
+        paid = filter(None, (memory.paid_embedder for memory in memories))
+        frozen.embedders.extend(map(storable_model, paid))
         for model in (*frozen.models, *frozen.embedders):
             refuse_key_as_variable(model)
         return frozen.priced()
@@ -170,9 +172,9 @@ def _words(member: Member) -> dict[str, str]:
     parts: Json = {"prompt": member.prompt}
     if setup := member.setup:
         parts |= {
-            "model": [setup.model.name, setup.model.options],
+            "model": [setup.model.name, withheld(setup.model.options)],
             "system prompt": setup.system,
-            "set of server-side tools": setup.server_tools,
+            "set of server-side tools": withheld(setup.server_tools),
             "description of the output": setup.output_schema,
         }
         parts |= {f"description of tool {t.name}": [t.description, t.schema] for t in setup.tools}
@@ -199,7 +201,7 @@ def _freeze(agent: AnyAgent[Any]) -> Member:
         type(agent).__name__,
         agent.shape,
         source if isinstance(source, str) else None,
-        agent.setup,
+        agent.setup and storable(agent.setup),
         agent.max_tokens,
         {name: _bare(tool.schema) for name, tool in agent.tools.items()},
         schema and _bare(schema),

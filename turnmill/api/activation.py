@@ -49,6 +49,8 @@ def activate(
     if to := receiver(options):
         notices.subscribe(tx, id, to)
         notes += [] if to.signed else [UNSIGNED]
+        if to.variable:
+            notes.append(f"Set {to.variable} on any workers too, since its URL is not stored.")
     if priority := options.get("priority"):
         batches.amend(tx, id, priority=priority)
     # Rows may have been taken from another batch's pilot too.

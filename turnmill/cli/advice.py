@@ -22,10 +22,12 @@ def repeated(arguments: Sequence[str], budget: int | None = None) -> str:
     kept: list[str] = []
     rest = iter(arguments)
     for argument in rest:
-        if budget and argument.partition("=")[0] == "--budget":
+        option = argument.partition("=")[0]
+        # The batch remembers where its notices go, and a webhook's path is often its secret.
+        if option == "--notify" or (budget and option == "--budget"):
             if "=" not in argument:
                 next(rest, None)
-        elif argument != "--new":
+        elif argument not in ("--new", "--notify-rows", "--notify-content"):
             kept.append(redact(argument) if "://" in argument else argument)
     return shlex.join(["turnmill", *kept, *(["--budget", str(budget)] if budget else [])])
 

@@ -18,13 +18,17 @@ NoticeType = Literal["batch.ended", "batch.needs_person", "batch.stalled", "row.
 
 
 class Receiver(Struct, frozen=True):
-    """A `signed` one never gets an unsigned notice. A `guarded` one must have a public address."""
+    """A `signed` one never gets an unsigned notice. A `guarded` one must have a public address.
+
+    With a `variable`, each sender finds the whole URL there, and `url` ends at the host.
+    """
 
     url: str
     rows: bool = False
     content: bool = False
     signed: bool = False
     guarded: bool = False
+    variable: str | None = None
 
 
 class Told(Struct, frozen=True):

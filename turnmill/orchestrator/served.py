@@ -22,11 +22,12 @@ from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.replay_cache import ReplayCache
 from turnmill.orchestrator.routes import Routes
 from turnmill.providers import Setup
+from turnmill.providers.credentials import with_credentials_of
 
 
 class ServedBatch:
     def __init__(self, batch: StoredBatch, definition: Definition, agent: AnyAgent[Any]) -> None:
-        definition = _with_own_headers(definition, agent)
+        definition = _with_own_credentials(definition, agent)
         self.members = dict(definition.impose_on(agent).walk())
         self.tools = {
             f"{path}/{name}": tool
@@ -75,14 +76,11 @@ class ServedBatch:
         return Routes(bindings, setup.fallback_after)
 
 
-def _with_own_headers(definition: Definition, agent: AnyAgent[Any]) -> Definition:
-    """The values of a model's headers are never stored, so a worker brings its own."""
+def _with_own_credentials(definition: Definition, agent: AnyAgent[Any]) -> Definition:
+    """Credentials and the values of headers are never stored, so a worker brings its own."""
     members = dict(definition.members)
     for path, own in agent.walk():
         if own.setup and path in members and (setup := members[path].setup):
-            models = setup.models
-            for index, mine in enumerate(own.setup.models[: len(models)]):
-                models[index] = models[index].with_headers_of(mine)
-            setup = setup.with_models(models)
+            setup = with_credentials_of(setup, own.setup)
             members[path] = structs.replace(members[path], setup=setup)
     return structs.replace(definition, members=members)

@@ -126,6 +126,9 @@ class Notifier:
                 moving |= subscription.watched and self._look(subscription)
             except TurnmillError:
                 moving = True
+            except Exception:
+                log.exception("Looking for a batch's news failed, and will be tried again.")
+                moving = True
         unsent = database.read(notices.outstanding, self._batch, unsent=True)
         for subscription in unsent:
             self._send(subscription, early and database.file is not None)

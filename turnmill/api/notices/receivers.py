@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from turnmill.errors import InputError
 from turnmill.ledger.notices import Receiver
+from turnmill.redaction import variable_holding
 
 if TYPE_CHECKING:
     from turnmill.tools.toolbox.addresses import Addresses
@@ -41,12 +42,28 @@ def receiver_for(url: str | None, rows: bool = False, content: bool = False) -> 
     guarded = isinstance(url, UntrustedUrl)
     if guarded:
         _refuse_private(parts.hostname or "")
-    return Receiver(str(url), rows or content, content, bool(signing_keys()), guarded)
+    variable = None if guarded else variable_holding(url)
+    stored = _origin(url) if variable else str(url)
+    return Receiver(stored, rows or content, content, bool(signing_keys()), guarded, variable)
+
+
+def whole_url(receiver: Receiver) -> str:
+    if not receiver.variable:
+        return receiver.url
+    url = os.environ.get(receiver.variable, "").strip()
+    with suppress(ValueError):
+        if _origin(url) == receiver.url:
+            return url
+    raise InputError(f"{receiver.variable} is not set to that host here")
 
 
 def label(receiver: Receiver) -> str:
-    parts = urlsplit(receiver.url)
-    return f"{parts.scheme}://{parts.netloc}/…"
+    return f"{_origin(receiver.url)}/…"
+
+
+def _origin(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc}"
 
 
 def signing_keys() -> list[bytes]:

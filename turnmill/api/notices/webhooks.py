@@ -10,7 +10,8 @@ import aiohttp
 from standardwebhooks import Webhook
 from yarl import URL
 
-from turnmill.api.notices.receivers import guarded_addresses, signing_keys
+from turnmill.api.notices.receivers import guarded_addresses, signing_keys, whole_url
+from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger.notices import Notice, Receiver
 from turnmill.waits import retry_after
 
@@ -39,18 +40,21 @@ async def post_all(
     receiver: Receiver, bodies: Sequence[tuple[Notice, bytes]], seconds: float, round: Round
 ) -> None:
     """Start posts for up to `seconds`. Rows go several at once, and a batch's notice after them."""
-    signers = [Webhook(key) for key in signing_keys()]
-    if receiver.signed and not signers:
-        round.failed, round.cause = [bodies[0][0]], "TURNMILL_WEBHOOK_SECRET is not set here"
+    try:
+        url, signers = whole_url(receiver), [Webhook(key) for key in signing_keys()]
+        guard = guarded_addresses().open_socket if receiver.guarded else None
+        if receiver.signed and not signers:
+            raise InputError("TURNMILL_WEBHOOK_SECRET is not set here")
+    except TurnmillError as error:  # Another process may have the settings that this one lacks.
+        round.failed, round.cause = [bodies[0][0]], str(error)
         return
     deadline, slots = time.monotonic() + seconds, asyncio.Semaphore(_AT_ONCE)
 
     async def post(notice: Notice, body: bytes) -> None:
         async with slots:
             if time.monotonic() < deadline and not round.hopeless:
-                await _post(session, receiver, notice, body, _headers(notice, body, signers), round)
+                await _post(session, url, notice, body, _headers(notice, body, signers), round)
 
-    guard = guarded_addresses().open_socket if receiver.guarded else None
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(socket_factory=guard),
         timeout=aiohttp.ClientTimeout(total=TIMEOUT),
@@ -79,7 +83,7 @@ def _headers(notice: Notice, body: bytes, signers: Sequence[Webhook]) -> dict[st
 
 async def _post(
     session: aiohttp.ClientSession,
-    receiver: Receiver,
+    url: str,
     notice: Notice,
     body: bytes,
     headers: dict[str, str],
@@ -87,8 +91,8 @@ async def _post(
 ) -> None:
     try:
         # As it was given, since some services sign their URLs.
-        url = URL(receiver.url, encoded=receiver.url.isascii())
-        async with session.post(url, data=body, headers=headers, allow_redirects=False) as reply:
+        to = URL(url, encoded=url.isascii())
+        async with session.post(to, data=body, headers=headers, allow_redirects=False) as reply:
             if 200 <= reply.status < 300:
                 round.delivered.append(notice.id)
                 round.on_delivery()
