@@ -79,3 +79,14 @@ def test_a_model_with_no_price_spends_nothing_under_a_cap(stage):
     status = turnmill.run(Agent("a", model="anthropic:home-made"), ROWS).status()
     assert (status.state, provider.stats.calls) == ("paused", 0)
     assert "no budget or cap can hold" in status.reasons[0]
+
+
+def test_an_agents_cap_covers_its_tries_and_evaluations(stage):
+    provider = stage.simulate(DEAR)
+    stage.write("agent.py", "import turnmill\nagent = turnmill.Agent('first', max_tokens=4096)")
+    cases = stage.rows({"prompt": row, "expected": "done"} for row in ROWS[:3])
+    turnmill.set_cap(0.2, agent="first")
+    stage.cli("try", "agent.py", cases)
+    assert "monthly cap on first" in stage.cli("eval", "agent.py", cases, expect=3).err
+    assert turnmill.list_caps()[0].used_usd == pytest.approx(provider.stats.bill)
+    assert provider.stats.bill <= 0.2

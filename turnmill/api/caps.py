@@ -67,4 +67,4 @@ def _with_use(tx: Transaction, cap: StoredCap) -> Cap:
 
 def has_batches(agent: str) -> bool:
     listed = Deployment.from_environment().database.read(batches.listed)
-    return any(batch.agent == agent for batch in listed)
+    return any(batch.capped_as == agent for batch in listed)

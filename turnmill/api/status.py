@@ -120,7 +120,7 @@ class Progress:
         self.alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.serving = [w for w in self.alive if w.offer.serves(id, batch.queue)]
         self.options = batch.options
-        self.caps = read_caps(tx, batch.agent)
+        self.caps = read_caps(tx, batch.capped_as)
         self.left = caps.least_left(batch, tally, caps.left(tx) if self.caps else {})
         self.running = [group for group in self.steps if group.state == "running"]
         self.held = sum(group.count for group in self.steps if group.reason in HOLDS)

@@ -148,7 +148,7 @@ def _ceilings(
     tx: Transaction, batch: StoredBatch, shares: _Shares, *, lock: bool = False
 ) -> list[Funds]:
     own = [] if batch.budget is None else [_funds(batch.budget, shares)]
-    return own + [caps.funds(tx, cap) for cap in caps.covering(tx, batch.agent, lock=lock)]
+    return own + [caps.funds(tx, cap) for cap in caps.covering(tx, batch.capped_as, lock=lock)]
 
 
 def _funds(budget: int, shares: _Shares) -> Funds:

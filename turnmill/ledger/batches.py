@@ -106,6 +106,11 @@ class StoredBatch(Struct):
     admitted: int
     created_at: float
 
+    @property
+    def capped_as(self) -> str:
+        """The agent whose monthly cap it is under. A trial's agent is named `KIND-AGENT`."""
+        return self.agent.partition("-")[2] if self.options.trial else self.agent
+
 
 class Input(Struct):
     key: int

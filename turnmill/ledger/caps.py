@@ -85,7 +85,7 @@ def left(tx: Transaction) -> dict[str, int]:
 def least_left(batch: StoredBatch, tally: Tally, caps_left: Mapping[str, int]) -> int | None:
     """What the tightest of a batch's budget and caps leaves, or None if it has none of them."""
     own = money_left(batch.budget, tally.spent)
-    amounts = own, caps_left.get(EVERY_AGENT), caps_left.get(batch.agent)
+    amounts = own, caps_left.get(EVERY_AGENT), caps_left.get(batch.capped_as)
     return min((amount for amount in amounts if amount is not None), default=None)
 
 
@@ -103,7 +103,7 @@ def open_month(tx: Transaction, batch: StoredBatch) -> None:
     """Call it under the batch's lock, before any money is set aside."""
     if tx.scalar(_MONTH_OF, batch=batch.id) != month(tx):
         spent = totals(tx, [batch.id])[batch.id].spent
-        tx.write("replace", months, [_Month(batch.id, batch.agent, month(tx), spent)])
+        tx.write("replace", months, [_Month(batch.id, batch.capped_as, month(tx), spent)])
 
 
 def close_month(tx: Transaction, batch: int) -> None:
