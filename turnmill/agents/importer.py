@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,10 +27,16 @@ _NOT_THE_USERS = (
 _run_here: set[str] = set()
 
 
-def load_agent(reference: str) -> AnyAgent[Any]:
+def load_agents(references: Iterable[str]) -> list[AnyAgent[Any]]:
+    """All from the current folder, though loading one may change it."""
+    folder = Path.cwd()
+    return [load_agent(reference, folder) for reference in references]
+
+
+def load_agent(reference: str, folder: Path = Path()) -> AnyAgent[Any]:
     """`reference` is support.py, support.py:name or package.module:name."""
     source, _, attribute = reference.partition(":")
-    module = load_module(source)
+    module = load_module(source, folder)
     agent = getattr(module, attribute or "agent", None)
     if isinstance(agent, AnyAgent):
         return agent
@@ -40,11 +47,11 @@ def load_agent(reference: str) -> AnyAgent[Any]:
     raise DefinitionError(f"{source} has no agent called `{attribute or 'agent'}`. {advice}")
 
 
-def load_functions(source: str | None) -> dict[str, Any]:
+def load_functions(source: str | None, folder: Path = Path()) -> dict[str, Any]:
     """Those that the file itself defines, unless their names start with an underscore."""
     if source is None:
         return {}
-    module = load_module(source)
+    module = load_module(source, folder)
     return {
         name: value
         for name, value in vars(module).items()
@@ -54,18 +61,18 @@ def load_functions(source: str | None) -> dict[str, Any]:
     }
 
 
-def load_module(source: str) -> ModuleType:
+def load_module(source: str, folder: Path = Path()) -> ModuleType:
     is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
+    if is_file and not (folder / source).is_file():
         raise DefinitionError(f"{source}: no such file. Check the name and the current folder.")
     if not is_file and (
-        Path(source).is_file() or not all(map(str.isidentifier, source.split(".")))
+        (folder / source).is_file() or not all(map(str.isidentifier, source.split(".")))
     ):
         raise DefinitionError(f"{source} is neither a .py file nor a module. Name the agent first.")
     try:
         if is_file:
-            return _run_file(Path(source).resolve())
-        _look_first_in(Path.cwd())
+            return _run_file((folder / source).resolve())
+        _look_first_in(folder.absolute())
         set_up_django()
         return importlib.import_module(source)
     except (Exception, SystemExit) as error:

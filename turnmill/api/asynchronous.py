@@ -123,9 +123,10 @@ async def submit_async(
 async def run_async(
     agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
 ) -> AsyncBatch[OutputT]:
-    batch = await submit_async(agent, rows, **options)
-    try:
-        await batch.wait()
-    finally:
-        await batch.stop()
+    with entry.keeping_folder():
+        batch = await submit_async(agent, rows, **options)
+        try:
+            await batch.wait()
+        finally:
+            await batch.stop()
     return batch

@@ -13,6 +13,7 @@ from dotenv import dotenv_values, load_dotenv
 from turnmill.errors import InputError, ServerError
 from turnmill.ledger import batches, exports
 from turnmill.ledger.database import Database
+from turnmill.rows import pin
 
 _LOCAL = Path(".turnmill/ledger.db")
 
@@ -49,8 +50,10 @@ class Deployment:
             raise InputError(f".env cannot be read: {error.strerror}.") from None
         except ValueError:
             raise InputError(".env is not UTF-8 text. Save it again as UTF-8.") from None
+        url = os.environ.get("TURNMILL_DATABASE_URL", "").strip() or cls.local().database_url
         return cls(
-            os.environ.get("TURNMILL_DATABASE_URL", "").strip() or cls.local().database_url,
+            # The ledger is opened later, when an agent's file may have changed folder.
+            pin(url) if url.startswith("sqlite:///") else url,
             os.environ.get("TURNMILL_BROKER_URL", "").strip() or None,
         )
 

@@ -54,14 +54,18 @@ def submit(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]
 
 def run(agent: AnyAgent[OutputT], rows: Source, **options: Unpack[RunOptions]) -> Batch[OutputT]:
     """Like `submit`, then wait until the batch has ended or cannot go on without a person."""
-    # A tool that changes folder must not change what the caller's relative paths mean.
-    with contextlib.chdir(os.curdir):
+    with keeping_folder():
         batch = submit(agent, rows, **options)
         try:
             batch.wait()
         finally:
             batch.stop()
     return batch
+
+
+def keeping_folder() -> contextlib.AbstractContextManager[None]:
+    """A tool that changes folder must not change what the caller's relative paths mean."""
+    return contextlib.chdir(os.curdir)
 
 
 def without_a_terminal(options: RunOptions) -> Confirm:

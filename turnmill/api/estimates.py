@@ -57,7 +57,8 @@ def estimate(
     batch, _ = entry.enter(
         Deployment.from_environment(), agent, rows, options, confirm, rehearsal=True
     )
-    return pilot_and_predict(batch, pilot, options.get("concurrency", DEFAULT_CONCURRENCY))
+    with entry.keeping_folder():
+        return pilot_and_predict(batch, pilot, options.get("concurrency", DEFAULT_CONCURRENCY))
 
 
 def pilot_and_predict(batch: Batch[Any], pilot: int | None, concurrency: int) -> Estimate:

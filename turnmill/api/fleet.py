@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from turnmill.agents.importer import load_agent
+from turnmill.agents.importer import load_agents
 from turnmill.api.deployment import Deployment
-from turnmill.api.entry import require_keys
+from turnmill.api.entry import keeping_folder, require_keys
 from turnmill.api.notices.notifier import Notifier
 from turnmill.workers.brokers import check_broker
 from turnmill.workers.fleet import WorkerOptions as WorkerOptions
@@ -16,7 +16,9 @@ def check_ready(deployment: Deployment, references: Sequence[str], queues: Seque
     """Raise here what would stop every process as it starts."""
     if deployment.broker_url:
         check_broker(deployment.broker_url)
-    agents = [load_agent(reference) for reference in references]
+    # The processes start in this one's folder, and look for the agents from there.
+    with keeping_folder():
+        agents = load_agents(references)
     for agent in agents:
         require_keys(agent)
     # With no broker, a worker serves every queue.

@@ -1,6 +1,7 @@
 """What the terminal and the server need from the layers below, and use as it is."""
 
 from turnmill.agents.importer import load_agent as load_agent
+from turnmill.agents.importer import load_agents as load_agents
 from turnmill.agents.importer import load_functions as load_functions
 from turnmill.agents.importer import load_module as load_module
 from turnmill.agents.member import AnyAgent as AnyAgent

@@ -16,7 +16,7 @@ from turnmill.api.approvals import HeldCall
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
 from turnmill.api.diffs import Diff, diff, pairs
-from turnmill.api.entry import TRY_PREFIX, RunOptions, enter, without_a_terminal
+from turnmill.api.entry import TRY_PREFIX, RunOptions, enter, keeping_folder, without_a_terminal
 from turnmill.api.submission import Confirm, Source
 from turnmill.api.transcripts import TranscriptStep
 from turnmill.api.unattended import Wait, in_this_process, see_through
@@ -91,7 +91,8 @@ def try_out(agent: AnyAgent[Any], rows: Source, **options: Unpack[TryOptions]) -
     if unknown := options.keys() - TryOptions.__annotations__.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}.")
     confirm = without_a_terminal({"yes": options.get("yes", False)})
-    return run_try(Deployment.from_environment(), agent, rows, options, confirm)
+    with keeping_folder():
+        return run_try(Deployment.from_environment(), agent, rows, options, confirm)
 
 
 def run_try(

@@ -1,9 +1,10 @@
 """Commands that find out whether an agent works, before a big batch does."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterable
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -62,7 +63,7 @@ def evaluate(
 ) -> None:
     """Score an agent on a file of cases. Only read-only tools run for real."""
     from turnmill.api.deployment import Deployment
-    from turnmill.api.reexports import load_functions
+    from turnmill.api.reexports import load_functions, pin
     from turnmill.api.unattended import Unfinished
     from turnmill.cli.progress import watch
     from turnmill.cli.terminal import ask, say
@@ -70,18 +71,20 @@ def evaluate(
     from turnmill.evaluation.reports import list_reports
     from turnmill.evaluation.runner import EvalOptions, Evaluation
 
-    deployment, loaded = Deployment.from_environment(), _load(agent)
     _check_options(against, max_cost_growth, junit)
-    earlier = _earlier(against, loaded.name)
+    # The agent's file or a tool may change folder.
+    deployment, folder, source = Deployment.from_environment(), Path.cwd(), pin(cases)
+    junit, loaded = junit and folder / junit, _load(agent)
+    with chdir(folder):
+        earlier = _earlier(against, loaded.name)
     # What the user's tools and checks print must not mix with the report.
     with redirect_stdout(sys.stderr):
         options = EvalOptions(repeats=repeats, model=model, judge=judge, approve=approve)
-        options |= EvalOptions(
-            fakes=load_functions(fakes), real=real or (), checks=load_functions(checks)
-        )
+        options |= EvalOptions(fakes=load_functions(fakes, folder), real=real or ())
+        options |= EvalOptions(checks=load_functions(checks, folder))
         options |= EvalOptions(budget=budget, name=name, new=new, concurrency=concurrency)
         options |= EvalOptions(limit=limit, encoding=encoding, sheet=sheet)
-        evaluation = Evaluation(loaded, str(cases), options)
+        evaluation = Evaluation(loaded, source, options)
         if earlier:
             require_shared(earlier, {case.key for case in evaluation.cases})
         batch = evaluation.enter(
@@ -130,8 +133,10 @@ def replay(
     from turnmill.cli.terminal import say
     from turnmill.evaluation.text import describe_replay
 
+    with chdir(os.curdir):  # The ledger is this folder's, wherever the agent's file goes.
+        loaded = _load(agent)
     with redirect_stdout(sys.stderr):
-        replayed = evaluation.replay(_load(agent), batch, limit)
+        replayed = evaluation.replay(loaded, batch, limit)
     _show(describe_replay(replayed), replayed, json)
     if replayed.divergences:
         say(f"To redo them: turnmill retry {shlex.quote(replayed.batch)} --diverged")

@@ -27,14 +27,14 @@ def serve(
     from turnmill.api.deployment import Deployment
     from turnmill.api.host import Host
     from turnmill.api.notices.notifier import Notifier
-    from turnmill.api.reexports import load_agent
+    from turnmill.api.reexports import load_agents
     from turnmill.cli.terminal import say
     from turnmill.monitoring.logs import start_logging
     from turnmill.server.access import Access
     from turnmill.server.listener import Server
 
     deployment, access = Deployment.from_environment(), Access.from_environment()
-    server = Server(Host(deployment, [*map(load_agent, agents or [])]), access, host, port)
+    server = Server(Host(deployment, load_agents(agents or [])), access, host, port)
     start_logging(verbose=False)
     if access.generated:
         say(f"TURNMILL_TOKEN is not set, so until it stops the token is: {access.token}")

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -45,22 +46,23 @@ def try_out(
 ) -> None:
     """Run a sample with side effects faked. The next try takes the same rows, and compares."""
     from turnmill.api.deployment import Deployment
-    from turnmill.api.reexports import load_agent, load_functions
+    from turnmill.api.reexports import load_agent, load_functions, pin
     from turnmill.api.trials import TryOptions, run_try
     from turnmill.api.unattended import Unfinished
     from turnmill.cli.advice import say_next
     from turnmill.cli.progress import watch
     from turnmill.cli.terminal import ask, say
 
+    deployment, input, folder = Deployment.from_environment(), pin(input), Path.cwd()
     # What the user's tools print must not mix with the report.
     with redirect_stdout(sys.stderr):
         loaded = load_agent(agent)
         options = TryOptions(sample=sample, seed=seed, key=key, model=model, real=real or ())
-        options |= TryOptions(fakes=load_functions(fakes), budget=budget, name=name)
+        options |= TryOptions(fakes=load_functions(fakes, folder), budget=budget, name=name)
         options |= TryOptions(concurrency=concurrency, encoding=encoding, sheet=sheet, query=query)
         try:
             found = run_try(
-                Deployment.from_environment(),
+                deployment,
                 loaded,
                 input,
                 options,

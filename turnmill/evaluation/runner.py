@@ -13,7 +13,7 @@ from turnmill.agents.fakes import faked, made_safe
 from turnmill.agents.member import AnyAgent
 from turnmill.api.batch import DEFAULT_CONCURRENCY, Batch
 from turnmill.api.deployment import Deployment
-from turnmill.api.entry import RunOptions, enter, without_a_terminal
+from turnmill.api.entry import RunOptions, enter, keeping_folder, without_a_terminal
 from turnmill.api.submission import Confirm, Source
 from turnmill.api.unattended import Wait, in_this_process, see_through
 from turnmill.errors import InputError
@@ -66,7 +66,8 @@ def evaluate(agent: AnyAgent[Any], cases: Source, **options: Unpack[EvalOptions]
         raise TypeError(f"Unknown option {min(unknown)!r}.")
     confirm = without_a_terminal({"yes": options.get("yes", False)})
     evaluation = Evaluation(agent, cases, options)
-    return evaluation.finish(evaluation.enter(Deployment.from_environment(), confirm))
+    with keeping_folder():
+        return evaluation.finish(evaluation.enter(Deployment.from_environment(), confirm))
 
 
 class Evaluation:

@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 
 import uvloop
 
-from turnmill.agents.importer import load_agent, own_traceback
+from turnmill.agents.importer import load_agents, own_traceback
 from turnmill.heap import collect_less_often
 from turnmill.ledger.database import Database
 from turnmill.orchestrator.observer import Observer
@@ -119,7 +119,7 @@ def _main(
     try:
         observer = loop.run_until_complete(observe())
         # Not under a running loop, where Django refuses queries and `asyncio.run` fails.
-        agents = [load_agent(reference) for reference in options.agents]
+        agents = load_agents(options.agents)
         drained = run_past_exits(loop, work(options, agents, token, turn, observer))
     except BaseException as error:
         # No row is in hand here, so the words are safe, and they say what is wrong with an agent.
