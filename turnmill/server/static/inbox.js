@@ -12,20 +12,20 @@ function say({ text, tone }) {
 }
 
 async function decide(card, button) {
-  const verdicts = card.querySelector(".verdicts");
-  if (verdicts.inert || card.querySelector(".fate").hasChildNodes()) return;
+  // Its field is not disabled meanwhile, or a reason that is typed would be taken for shortcuts.
+  if (card.ariaBusy || card.querySelector(".fate").hasChildNodes()) return;
   const body = new URLSearchParams(new FormData(card, button));
   card.focus({ preventScroll: true });
-  verdicts.inert = true;
+  card.ariaBusy = "true";
   try {
     const headers = { Accept: "application/json" };
     const answer = await (await fetch(card.action, { method: "POST", body, headers })).json();
     say(answer.error ? { text: answer.error, tone: "bad" } : answer);
-    await refresh();
+    if (!answer.error) await refresh();
   } catch {
     say({ text: "The server did not answer, so this may not be decided. Try again.", tone: "bad" });
   }
-  verdicts.inert = false;
+  card.ariaBusy = null;
 }
 
 function move(from, by) {
