@@ -4,6 +4,8 @@ import { refresh } from "./live.js";
 const cards = [...document.querySelectorAll(".held")];
 const said = document.getElementById("said");
 let fading;
+// A button loses the focus when its call is decided, and the reader must not lose their place.
+let place = -1;
 
 function say({ text, tone }) {
   Object.assign(said, { textContent: text, className: `callout ${tone}`, hidden: false });
@@ -37,6 +39,7 @@ function move(from, by) {
 }
 
 for (const card of cards) {
+  card.addEventListener("focusin", () => (place = cards.indexOf(card)));
   card.addEventListener("submit", (event) => {
     event.preventDefault();
     decide(card, event.submitter);
@@ -48,7 +51,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape") card?.focus({ preventScroll: true });
   if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
   const key = event.key.toLowerCase();
-  const at = event.target.matches("[rel=next]") ? cards.length : cards.indexOf(card);
+  const at = event.target.matches("[rel=next]") ? cards.length : place;
   const press = (verdict) => event.repeat || card?.querySelector(`button[value=${verdict}]`)?.click();
   if (key === "j" || key === "k") move(at, key === "j" ? 1 : -1);
   else if (key === "a" && event.shiftKey === card?.matches(".risky")) press("approved");
