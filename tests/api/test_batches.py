@@ -165,8 +165,11 @@ def test_attachments_are_stored_at_submit_and_reach_the_model(stage, ledger, mod
     batch.resume()
     batch.wait()
     assert outputs(batch) == [base64.b64encode(picture).decode(), "None."]
-    with pytest.raises(TurnmillError, match=r"a\.png"):
-        turnmill.run(agent, rows, name="again")
+    # A file that has gone since is no reason to give up the answer that it got.
+    assert outputs(turnmill.run(agent, rows)) == outputs(batch)
+    turnmill.run(agent, rows, key="prompt")
+    assert outputs(turnmill.run(agent, rows[::-1], key="prompt")) == outputs(batch)[::-1]
+    assert "a.png" in turnmill.run(agent, rows, name="again").result(1).error.message
 
 
 def test_a_misspelt_status_is_refused(agent):

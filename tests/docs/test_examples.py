@@ -19,6 +19,7 @@ GIVEN = {
     "control": "from turnmill import tool",
     "evaluation": "from support import agent",
     "guardrails": "from support import refund",
+    "keys": "from turnmill import tool",
     "memory": "from turnmill import Agent",
     "python": "from support import agent; rows = ['Is it in stock?']",
     "simulator": "from turnmill.simulator import Limits",

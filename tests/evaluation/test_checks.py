@@ -111,7 +111,7 @@ def test_a_failed_run_passes_only_if_that_failure_was_expected():
         ({"expected_max_turns": "few"}, "expected_max_turns cannot be read"),
         ({"expected_max_cost": "nan"}, "expected_max_cost cannot be read"),
         ({"expected_tools": [{"name": "x", "args": {}}]}, "unknown field `args`"),
-        ({"expected_function": "absent"}, "--checks"),
+        ({"expected_function": "absent"}, "checks="),
     ],
 )
 def test_a_case_that_cannot_be_meant_is_refused_with_its_place(checks, message):

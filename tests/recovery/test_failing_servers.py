@@ -74,8 +74,8 @@ def test_no_lease_is_lost_to_a_ledger_that_stood_still(stage, postgres_proxy):
     lease = stage.shorten_lease()
     stage.simulate(shop.script())
     os.environ["TURNMILL_DATABASE_URL"] = postgres_proxy.ledger
-    rows = shop.rows(*["refund:wait"] * 2)
-    both = [turnmill.submit(shop.agent, rows, name=name) for name in ("one", "two")]
+    rows = shop.rows(*["refund:wait"] * 4)
+    both = [turnmill.submit(shop.agent, rows[n::2], name=f"half{n}") for n in range(2)]
     until(lambda: len(shop.started()) == 4)
     postgres_proxy.flowing.clear()
     time.sleep(lease + 1)

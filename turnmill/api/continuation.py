@@ -33,6 +33,8 @@ def continues(
             return False
         if stored.opening != entry.opening:
             then, now = _openings(stored, entry)
+            if now.problem:  # Such as a file that has gone since it was stored.
+                continue
             if then.attachments != now.attachments:
                 return False
             reworded |= keying.sight.renders and then.text != now.text

@@ -136,10 +136,14 @@ class Matcher:
         if entry.opening == twin.opening and (alike or entry.input == twin.input):
             return True
         then, stored = codec.loads(twin.input), codec.decode(twin.opening, Opening)
+        row, current = codec.loads(entry.input), codec.decode(entry.opening, Opening)
+        if current.problem and stored.attachments:
+            # A file that has gone since is no reason to give up the answer that it got.
+            current = stored
         opening = stored
         if sight.renders and earlier.batch.options.prompt_source != sight.source:
             opening = sight.reopened(then, stored)
-        now = sight.of(codec.loads(entry.input), codec.decode(entry.opening, Opening))
+        now = sight.of(row, current)
         same = now == sight.of(then, opening)
         if same and opening.text != stored.text and twin.state:
             self._accept(earlier, ["the prompt differs"])
