@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet
 from python_calamine import CalamineWorkbook
 
-from turnmill.cli.live import Pace
+from turnmill.cli.live import RecentRate
 from turnmill.simulator import Fault, Turn, call
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[bold]:smile:[/nope]"
@@ -142,7 +142,7 @@ def test_rows_files_are_exported_each_to_its_own_folder(stage, shop, run):
 
 
 def test_the_pace_follows_the_last_half_minute():
-    pace = Pace()
+    pace = RecentRate()
     assert pace.note(0, 500, 10_000) == ""
     for second in range(1, 101):
         pace.note(second, 500 + second, 10_000)
@@ -151,6 +151,6 @@ def test_the_pace_follows_the_last_half_minute():
 
 
 def test_slow_rows_still_have_a_pace():
-    pace = Pace()
+    pace = RecentRate()
     said = [pace.note(second, second // 120, 62) for second in range(241)]
     assert said[-1] == "0.5 rows/min, 2 h 0 min left"

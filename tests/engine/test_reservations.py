@@ -8,7 +8,7 @@ import turnmill
 from turnmill import Agent, Model
 from turnmill.orchestrator.budget.lengths import ReplyLengths
 from turnmill.orchestrator.budget.pricing import Pricing
-from turnmill.orchestrator.budget.sizing import Pace, Sizing
+from turnmill.orchestrator.budget.sizing import MoneyPerCall, Sizing
 from turnmill.providers import Observation, Reply, Said, Usage, tariff, wire_format
 from turnmill.simulator import Hold, Limits, Turn
 
@@ -54,7 +54,7 @@ def test_short_tool_calls_do_not_set_the_limit_of_a_long_answer():
 def test_a_limit_leaves_room_for_a_fixed_budget_of_thinking():
     model = Model("anthropic:claude-sonnet-4-6", options={"thinking": {"budget_tokens": 2000}})
     setup = Agent("a", model=model).setup
-    sizing = Sizing(model, Pricing(setup, tariff(model), 1), Pace(money=0))
+    sizing = Sizing(model, Pricing(setup, tariff(model), 1), MoneyPerCall(money=0))
     for _ in range(100):
         sizing.heard(Usage(10, 50), 0, cut=False, after_cut=False)
     request = wire_format(model).encode(setup, [Said("user", "Hi.")], max_tokens=8192)

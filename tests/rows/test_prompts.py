@@ -3,7 +3,7 @@
 import pytest
 
 from turnmill import Agent, Pipeline, codec, run
-from turnmill.agents.intake import Intake
+from turnmill.agents.intake import RowOpener
 from turnmill.errors import DefinitionError, InputError
 from turnmill.rows import read_rows
 from turnmill.rows.number_formats import BUILT_IN, display
@@ -14,7 +14,7 @@ def openings(tmp_path):
     def openings(agent, table):
         agent = Agent("a", prompt=agent) if isinstance(agent, str) else agent
         (tmp_path / "t.csv").write_text(table)
-        intake = Intake(agent)
+        intake = RowOpener(agent)
         return [intake.open(row)[0] for row in read_rows(tmp_path / "t.csv", agent.columns)]
 
     return openings

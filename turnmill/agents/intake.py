@@ -17,7 +17,7 @@ def with_document(prompt: str, row: Json) -> str:
     return f"{prompt}\n\n{row['text']}"
 
 
-class Intake:
+class RowOpener:
     def __init__(self, agent: AnyAgent[Any]) -> None:
         self._agent = agent
         prompts = [each.prompt for path, each in agent.walk() if not path.endswith(SUMMARISER)]

@@ -6,7 +6,7 @@ from turnmill import codec
 from turnmill.agents.moves import Opening
 from turnmill.api.keying import Keying
 from turnmill.api.matcher import AgentChanged, Terms
-from turnmill.api.spool import Entry, Spool
+from turnmill.api.spool import Spool, SpooledRow
 from turnmill.ledger import batches, keys
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
@@ -45,6 +45,6 @@ def continues(
         return not (reworded or expired or keys.is_overtaken(tx, old))
 
 
-def _openings(stored: Input, entry: Entry) -> tuple[Opening, Opening]:
+def _openings(stored: Input, entry: SpooledRow) -> tuple[Opening, Opening]:
     then = codec.decode(stored.opening, Opening) if stored.opening else Opening("")
     return then, codec.decode(entry.opening, Opening)

@@ -8,7 +8,7 @@ from turnmill.agents.moves import Opening
 from turnmill.api.keying import Keying, Occurrences
 from turnmill.api.matcher import Matcher
 from turnmill.api.repeat_check import RepeatCheck
-from turnmill.api.spool import Entry, Spool
+from turnmill.api.spool import Spool, SpooledRow
 from turnmill.ledger import batches, ids, tombstones
 from turnmill.ledger.batches import Input, StoredBatch
 from turnmill.ledger.database import Database
@@ -81,7 +81,7 @@ def _leave_out_erased(
     return [row.key for row in erased if not row.kept_in]
 
 
-def _identify_by_content(entries: Sequence[Entry], keying: Keying, seen: Occurrences) -> None:
+def _identify_by_content(entries: Sequence[SpooledRow], keying: Keying, seen: Occurrences) -> None:
     for entry in entries:
         opening = codec.decode(entry.opening, Opening)
         entry.identity = keying.by_content(codec.loads(entry.input), opening, seen)

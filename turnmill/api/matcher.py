@@ -10,7 +10,7 @@ from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.moves import Opening
 from turnmill.agents.sight import Sight
-from turnmill.api.spool import Entry
+from turnmill.api.spool import SpooledRow
 from turnmill.errors import InputError
 from turnmill.ledger import batches, effects, followers, ids, keys
 from turnmill.ledger.batches import Input, RowCounts, StoredBatch
@@ -79,7 +79,7 @@ class Matcher:
         self._oldest = time.time() - terms.max_age if terms.max_age else 0
         self._earlier: dict[int, _Earlier] = {}
 
-    def match(self, entries: Sequence[Entry], inputs: Sequence[Input]) -> None:
+    def match(self, entries: Sequence[SpooledRow], inputs: Sequence[Input]) -> None:
         """Point each of the `inputs` to its twin, as `previous`, `home` or both."""
         twins = self._database.read(keys.twins, [entry.identity or "" for entry in entries])
         for entry, row in zip(entries, inputs, strict=True):
@@ -94,7 +94,7 @@ class Matcher:
                 came_as, row.home, row.previous = piloted, pilot.key, row.previous or pilot.key
             setattr(self.counts, came_as, getattr(self.counts, came_as) + 1)
 
-    def _judge(self, entry: Entry, twin: Twin) -> _CameAs:
+    def _judge(self, entry: SpooledRow, twin: Twin) -> _CameAs:
         earlier = self._batch_of(twin)
         if self._terms.new or earlier.given_up:
             return "redone"
@@ -111,7 +111,7 @@ class Matcher:
         # A history is bound to the version that began it.
         row.home = None if twin.state == "open" and earlier.changes else twin.key
 
-    def _keep(self, entry: Entry, row: Input, twin: Twin) -> None:
+    def _keep(self, entry: SpooledRow, row: Input, twin: Twin) -> None:
         earlier = self._batch_of(twin)
         if earlier.version != self._version:
             self._accept(earlier, earlier.changes)
@@ -123,7 +123,7 @@ class Matcher:
         if twin.state == "failed":
             self.failed[row.key] = twin.key
 
-    def _is_same(self, entry: Entry, twin: Twin, earlier: _Earlier) -> bool:
+    def _is_same(self, entry: SpooledRow, twin: Twin, earlier: _Earlier) -> bool:
         sight = self._sight
         alike = sight.opening_tells_all and not earlier.changes
         if twin.remains:

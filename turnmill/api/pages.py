@@ -17,7 +17,7 @@ from turnmill.api.host import Host, Phase
 from turnmill.api.status import Progress, State
 from turnmill.errors import InputError
 from turnmill.ledger import actions, batches, evaluations, hosting, pages, tallies
-from turnmill.ledger.actions import Action as Action
+from turnmill.ledger.actions import ControlAction as ControlAction
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.money import usd
@@ -112,7 +112,7 @@ def others_than(batch: Batch[Any]) -> dict[str, str]:
     return {address(other.id, other.name): other.name for other in recent if other.id != batch.id}
 
 
-def actions_on(batch: Batch[Any]) -> list[Action]:
+def actions_on(batch: Batch[Any]) -> list[ControlAction]:
     """Newest first."""
     return batch.deployment.database.read(actions.latest, batch.id)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from turnmill.agents.member import AnyAgent
 from turnmill.api.keying import Keying, is_keyed
-from turnmill.api.spool import Entry
+from turnmill.api.spool import SpooledRow
 from turnmill.errors import InputError
 from turnmill.ledger import batches, effects, ids, keys
 from turnmill.ledger.batches import Input
@@ -32,11 +32,11 @@ class RepeatCheck:
         self._database, self._keying = database, keying
         self._unguarded = {tool.name for tool in tools if not tool.once_per}
         self._count = 0
-        self._example: tuple[Entry, Effect] | None = None
+        self._example: tuple[SpooledRow, Effect] | None = None
 
-    def look(self, new: Sequence[tuple[Entry, Input]]) -> None:
+    def look(self, new: Sequence[tuple[SpooledRow, Input]]) -> None:
         salt, agent = self._keying.salt, self._keying.agent
-        by_digest: dict[str, list[Entry]] = {}
+        by_digest: dict[str, list[SpooledRow]] = {}
         for entry, row in new:
             # Released ledgers knew a prompt only by its opening.
             for digest in {row.prompt or "", effects.prompt_digest(salt, agent, entry.opening)}:
@@ -69,7 +69,7 @@ class RepeatCheck:
 
 
 def _adopt_orphans(
-    tx: Transaction, found: Sequence[Effect], by_digest: dict[str, list[Entry]]
+    tx: Transaction, found: Sequence[Effect], by_digest: dict[str, list[SpooledRow]]
 ) -> None:
     """Their rows were deleted, or lacked the key's columns, so the index did not recognise them."""
     owners = keys.adopters(tx, {effect.subject for effect in found})

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from turnmill import codec
-from turnmill.agents.intake import Intake
+from turnmill.agents.intake import RowOpener
 from turnmill.agents.member import AnyAgent
 from turnmill.api.keying import Keying, Occurrences
 from turnmill.errors import InputError
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 4_000_000
 _MOST_NAMED = 5
 
 
-class Entry(Struct, array_like=True):
+class SpooledRow(Struct, array_like=True):
     """A row as the ledger will hold it. `files` are the digests of its attachments."""
 
     number: int
@@ -32,7 +32,7 @@ class Entry(Struct, array_like=True):
 
 
 class Chunk(Struct, array_like=True):
-    entries: list[Entry] = []
+    entries: list[SpooledRow] = []
     files: dict[str, bytes] = {}
 
 
@@ -49,14 +49,14 @@ class Spool:
         for size in self._sizes:
             yield msgpack.decode(self._file.read(size), type=Chunk)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[SpooledRow]:
         return (entry for chunk in self for entry in chunk.entries)
 
     def close(self) -> None:
         self._file.close()
 
     def fill(self, rows: Iterable[Row], agent: AnyAgent[Any], keying: Keying) -> None:
-        intake, chunk, size = Intake(agent), Chunk(), 0
+        intake, chunk, size = RowOpener(agent), Chunk(), 0
         usable, problem = False, ""
         with closing(_KeyCheck(keying)) as keys:
             for self.count, row in enumerate(rows, 1):
@@ -66,7 +66,7 @@ class Spool:
                 elif not problem:
                     problem = f"{row.place}: {opening.problem}"
                 stored = codec.dumps(row.data), codec.dumps(opening)
-                entry = Entry(self.count, codec.printable(row.place), *stored, [*files])
+                entry = SpooledRow(self.count, codec.printable(row.place), *stored, [*files])
                 entry.identity = keys.identify(row) if keying.key else None
                 chunk.entries.append(entry)
                 size += len(entry.input) + len(entry.opening)

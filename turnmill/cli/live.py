@@ -24,7 +24,7 @@ _LONGEST_SILENCE = 30.0
 Draw = Callable[[BatchStatus, str], None]
 
 
-class Pace:
+class RecentRate:
     """Rows a second over the last half minute, and the time that the rest would take."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Pace:
 
 def show_progress(batch: Batch[Any], timeout: float | None = None) -> BatchStatus:
     """Returns when the batch is settled."""
-    pace = Pace()
+    pace = RecentRate()
     # Whatever tools print, standard output stays free for the report.
     with redirect_stdout(sys.stderr), _view() if err.is_interactive else _lines() as draw:
 

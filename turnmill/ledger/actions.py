@@ -12,7 +12,7 @@ from turnmill.ledger.transaction import Transaction
 Verb = Literal["submitted", "started", "paused", "resumed", "cancelled", "retried"]
 
 
-class Action(Struct):
+class ControlAction(Struct):
     action: Verb
     by: str
     at: float
@@ -29,11 +29,11 @@ def note(tx: Transaction, batch: int, action: Verb, person: str) -> None:
     tx.write("insert", actions, [_NewAction(batch, action, codec.dumps(person), tx.now)])
 
 
-def latest(tx: Transaction, batch: int, limit: int = 100) -> list[Action]:
+def latest(tx: Transaction, batch: int, limit: int = 100) -> list[ControlAction]:
     """Newest first."""
     query = select(*actions.c["action", "person", "at"]).where(actions.c.batch_id == batch)
     found = tx.all(query.order_by(actions.c.id.desc()).limit(limit))
-    return [Action(action, codec.loads(person), at) for action, person, at in found]
+    return [ControlAction(action, codec.loads(person), at) for action, person, at in found]
 
 
 def canceller(tx: Transaction, batch: int, at: float) -> str | None:

@@ -28,10 +28,10 @@ from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import get as get_batch
 from turnmill.ledger.repeats import (
     Effect,
+    EffectRuling,
     EffectState,
     Intent,
     Lineup,
-    Ruling,
     may_be_same_tool,
     repeats,
     rule,
@@ -178,7 +178,7 @@ def consult(tx: Transaction, taken: Sequence[tuple[Work, Intent]]) -> None:
         step, subject = work.step, subjects[work.step.id]
         found = known.about(call, subject, intent.lineup)
         if own := next((effect for effect in found if effect.is_try_of(call)), None):
-            work.ruling = Ruling("run", key=own.key, once=call.once, tried=True)
+            work.ruling = EffectRuling("run", key=own.key, once=call.once, tried=True)
             continue
         work.ruling = _rule(tx, step, intent, call, subject, found)
         if work.ruling.action == "run" and step.state == "running":
@@ -303,7 +303,7 @@ def _rule(
     call: Effect,
     subject: _Subject,
     found: list[Effect],
-) -> Ruling:
+) -> EffectRuling:
     def shares_once(effect: Effect) -> bool:
         return call.once is not None and effect.once == call.once
 
@@ -322,7 +322,7 @@ def _rule(
             ruling.result = look_up(tx, [earlier.reference])[earlier.reference].result or b""
         if not ruling.result:
             last = [effect for effect in binding if went[effect.id] != "none"][-1]
-            ruling = Ruling("hold", last)
+            ruling = EffectRuling("hold", last)
     # The first call of its kind has the same key in every batch, and each further one a new key.
     alike = (e for e in found if shares_once(e) or e.arguments == call.arguments)
     before = sum(went.get(effect.id) != "none" for effect in alike)

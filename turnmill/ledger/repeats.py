@@ -73,7 +73,7 @@ class Intent(Struct):
     lifted_at: float | None = None
 
 
-class Ruling(Struct):
+class EffectRuling(Struct):
     """A call may run. Or it waits for an `earlier` one, is held beside it, or has its `result`."""
 
     action: Literal["run", "wait", "answered", "hold"]
@@ -108,20 +108,20 @@ def repeats(call: Effect, earlier: Effect, lineup: Lineup) -> bool:
 
 def rule(
     call: Effect, earlier: Sequence[tuple[Effect, EffectState]], allowed: str | None
-) -> Ruling:
+) -> EffectRuling:
     """`earlier` are the calls that this one repeats, oldest first.
 
     `allowed` refers to the one that a person was shown when they let this call run all the same.
     """
     had = [(effect, state) for effect, state in earlier if state != "none"]
     if not had or had[-1][0].reference == allowed:
-        return Ruling("run")
+        return EffectRuling("run")
     for effect, state in reversed(had):
         if state == "done" and effect.arguments == call.arguments:
-            return Ruling("answered", effect)
+            return EffectRuling("answered", effect)
     if pending := [effect for effect, state in had if state == "under_way"]:
-        return Ruling("wait", pending[0])
-    return Ruling("hold", had[-1][0])
+        return EffectRuling("wait", pending[0])
+    return EffectRuling("hold", had[-1][0])
 
 
 def _shared(one: Sequence[str], other: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from turnmill import codec
 from turnmill.agents.moves import Call, Observed
 from turnmill.ledger import ids
-from turnmill.ledger.repeats import Intent, Ruling
+from turnmill.ledger.repeats import EffectRuling, Intent
 from turnmill.providers.exchange import Usage
 from turnmill.redaction import redact
 from turnmill.tools import ToolResult
@@ -184,7 +184,7 @@ class Work(Struct):
     history: History | None = None
     row: bytes | None = None
     redeclared: bool = False
-    ruling: Ruling | None = None
+    ruling: EffectRuling | None = None
 
 
 class NewStep(Struct):

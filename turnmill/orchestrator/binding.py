@@ -10,7 +10,7 @@ from msgspec import structs
 from turnmill import codec
 from turnmill.ledger.batches import BatchOptions
 from turnmill.orchestrator.budget.pricing import Pricing
-from turnmill.orchestrator.budget.sizing import Pace, Sizing
+from turnmill.orchestrator.budget.sizing import MoneyPerCall, Sizing
 from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.quota.limiter import Limiter
 from turnmill.orchestrator.speakers import model_of
@@ -41,7 +41,7 @@ class ModelBinding:
         route: str,
         tariff: Tariff | None,
         options: BatchOptions,
-        pace: Pace,
+        pace: MoneyPerCall,
         outage: Outage,
     ) -> None:
         self.setup = setup = structs.replace(setup, batched=options.economy)

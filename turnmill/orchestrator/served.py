@@ -15,7 +15,7 @@ from turnmill.ledger.work import History
 from turnmill.media import Media
 from turnmill.orchestrator.binding import ModelBinding, route_names
 from turnmill.orchestrator.breaker import RowBreaker, ToolBreaker
-from turnmill.orchestrator.budget.sizing import Pace
+from turnmill.orchestrator.budget.sizing import MoneyPerCall
 from turnmill.orchestrator.budget.window import first_reservation
 from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.replay import Replay
@@ -43,7 +43,7 @@ class ServedBatch:
             if (memory := member.memory) and (model := memory.paid_embedder)
             for name in (*memory.steps, *(tool.name for tool in memory.tools))
         }
-        self.pace = Pace()
+        self.pace = MoneyPerCall()
         # One model may be down while another answers.
         self.outages: dict[bytes, Outage] = {}
         self.routes = {

@@ -13,7 +13,7 @@ from turnmill.server import controls, json_api
 from turnmill.server.charts import curve
 from turnmill.server.forms import page_router
 from turnmill.server.parameters import Cursor, TheBatch, TheHost, TheVisitor
-from turnmill.server.render import Done, at, compact, page
+from turnmill.server.render import FormDone, at, compact, page
 
 router = page_router()
 
@@ -70,19 +70,19 @@ def batch_pulse(request: Request, host: TheHost, batch: TheBatch, mark: str = ""
 
 @router.post("/batches/{name}/pause")
 def pause(host: TheHost, batch: TheBatch) -> Response:
-    return Done(at(batch), controls.pause(host, batch))
+    return FormDone(at(batch), controls.pause(host, batch))
 
 
 @router.post("/batches/{name}/resume")
 def resume(
     host: TheHost, batch: TheBatch, budget: Annotated[float | None, Form()] = None
 ) -> Response:
-    return Done(at(batch), controls.resume(host, batch, budget, keep_errors=False))
+    return FormDone(at(batch), controls.resume(host, batch, budget, keep_errors=False))
 
 
 @router.post("/batches/{name}/cancel")
 def cancel(host: TheHost, batch: TheBatch) -> Response:
-    return Done(at(batch), controls.cancel(host, batch)[0])
+    return FormDone(at(batch), controls.cancel(host, batch)[0])
 
 
 class RetryForm(BaseModel):
@@ -94,7 +94,7 @@ class RetryForm(BaseModel):
 
 @router.post("/batches/{name}/retry")
 def retry(host: TheHost, batch: TheBatch, form: Annotated[RetryForm, Form()]) -> Response:
-    return Done(
+    return FormDone(
         at(batch),
         controls.retry(host, batch, **dict(form) | {"rows": form.rows.strip() or None})[0],
     )
@@ -102,4 +102,4 @@ def retry(host: TheHost, batch: TheBatch, form: Annotated[RetryForm, Form()]) ->
 
 @router.post("/batches/{name}/delete")
 def delete(batch: TheBatch, copies: Annotated[bool, Form()] = False) -> Response:
-    return Done("/", controls.delete(batch, copies)[0])
+    return FormDone("/", controls.delete(batch, copies)[0])

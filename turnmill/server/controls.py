@@ -10,46 +10,48 @@ from turnmill.api.batch import Batch
 from turnmill.api.host import Host
 from turnmill.api.reexports import Retried
 from turnmill.money import money
-from turnmill.server.render import Notice
+from turnmill.server.render import FormNotice
 
 log = logging.getLogger(__name__)
 
 _OVER = ("finished", "cancelled", "cancelling")
 
 
-def start(host: Host, batch: Batch[Any], budget: float | None) -> Notice:
+def start(host: Host, batch: Batch[Any], budget: float | None) -> FormNotice:
     if (notes := uploads.start(host, batch, budget)) is None:
-        return Notice("The batch had been started already. Its budget is as it was.", "warn")
+        return FormNotice("The batch had been started already. Its budget is as it was.", "warn")
     if batch.status().state == "finished":
-        return Notice(" ".join(["Every row has its result already.", *notes]))
+        return FormNotice(" ".join(["Every row has its result already.", *notes]))
     return _with_obstacles("Started.", notes, host, [batch.id])
 
 
-def pause(host: Host, batch: Batch[Any]) -> Notice:
+def pause(host: Host, batch: Batch[Any]) -> FormNotice:
     if (phase := host.look_at(batch.id)[1].phase) in (*_OVER, "paused", "pausing"):
-        return Notice(f"There was nothing to pause: the batch is {phase}.", "warn")
+        return FormNotice(f"There was nothing to pause: the batch is {phase}.", "warn")
     batch.pause()
     pausing = host.look_at(batch.id)[1].phase == "pausing"
-    return Notice("Pausing. The steps under way will finish first." if pausing else "Paused.")
+    return FormNotice("Pausing. The steps under way will finish first." if pausing else "Paused.")
 
 
-def resume(host: Host, batch: Batch[Any], budget: float | None, keep_errors: bool) -> Notice:
+def resume(host: Host, batch: Batch[Any], budget: float | None, keep_errors: bool) -> FormNotice:
     redone = batch.resume(budget, keep_errors=keep_errors)
     if batch.status().state == "finished" and not redone.rows:
-        return Notice("There was nothing to resume: the batch is finished.", "warn")
+        return FormNotice("There was nothing to resume: the batch is finished.", "warn")
     host.adopt(batch.id)
     raised = "" if budget is None else f"The budget is now {money(budget)}. "
     if obstacle := _obstacle(host, batch.id):
-        return Notice(f"{raised}The batch is not paused, but nothing can run. {obstacle}", "warn")
+        return FormNotice(
+            f"{raised}The batch is not paused, but nothing can run. {obstacle}", "warn"
+        )
     again = [f"Rows that redo their failed tool calls: {redone.rows:,}."] if redone.rows else []
     left = _left(redone)
-    return Notice(" ".join([f"{raised}Resumed.", *again, *left]), "warn" if left else "good")
+    return FormNotice(" ".join([f"{raised}Resumed.", *again, *left]), "warn" if left else "good")
 
 
-def cancel(host: Host, batch: Batch[Any]) -> tuple[Notice, list[str]]:
+def cancel(host: Host, batch: Batch[Any]) -> tuple[FormNotice, list[str]]:
     """With the provider's warnings, which the notice includes."""
     if (phase := host.look_at(batch.id)[1].phase) == "finished":
-        return Notice("There was nothing to cancel: the batch had finished.", "warn"), []
+        return FormNotice("There was nothing to cancel: the batch had finished.", "warn"), []
     warnings = batch.cancel()
     if phase in _OVER:
         text = "The batch had been cancelled already."
@@ -58,17 +60,17 @@ def cancel(host: Host, batch: Batch[Any]) -> tuple[Notice, list[str]]:
     else:
         text = "Cancelled. Results so far are kept."
     tone = "warn" if warnings or phase in _OVER else "good"
-    return Notice(" ".join([text, *warnings]), tone), warnings
+    return FormNotice(" ".join([text, *warnings]), tone), warnings
 
 
-def retry(host: Host, batch: Batch[Any], **options: Any) -> tuple[Notice, Retried]:
+def retry(host: Host, batch: Batch[Any], **options: Any) -> tuple[FormNotice, Retried]:
     was_paused = batch.status().paused_by
     done = batch.retry(**options)
     more = _left(done)
     if unpaused := was_paused and not batch.status().paused_by:
         more.append("The automatic pause has ended.")
     if not (done.rows or unpaused):
-        return Notice(" ".join(["No row was taken up again.", *more]), "warn"), done
+        return FormNotice(" ".join(["No row was taken up again.", *more]), "warn"), done
     host.adopt(batch.id)
     return _with_obstacles(f"Rows taken up again: {done.rows:,}.", more, host, [batch.id]), done
 
@@ -78,7 +80,7 @@ def _left(done: Retried) -> list[str]:
     return [f"Left, as {why}: {rows:,}." for why, rows in left.items() if rows]
 
 
-def delete(batch: Batch[Any], copies: bool) -> tuple[Notice, list[str]]:
+def delete(batch: Batch[Any], copies: bool) -> tuple[FormNotice, list[str]]:
     older = len(batch.older_copies()) if copies else 0
     warnings = batch.delete(copies=copies)
     # The batch's own record of who did what has gone with it.
@@ -86,13 +88,13 @@ def delete(batch: Batch[Any], copies: bool) -> tuple[Notice, list[str]]:
     text = " ".join(
         [f"Deleted {batch.name}.", *[f"Older copies deleted: {older:,}."] * bool(older), *warnings]
     )
-    return Notice(text, "warn" if warnings else "good"), warnings
+    return FormNotice(text, "warn" if warnings else "good"), warnings
 
 
-def of_decision(host: Host, verdict: Verdict, decided: Decided) -> Notice:
+def of_decision(host: Host, verdict: Verdict, decided: Decided) -> FormNotice:
     late = decided.stale
     if not decided.ids:
-        return Notice(f"Nothing was decided. {late[0].message}", "warn")
+        return FormNotice(f"Nothing was decided. {late[0].message}", "warn")
     left = [f"No longer waiting: {len(late):,}. {late[0].message}"] if late else []
     done = f"{verdict.capitalize()}: {len(decided.ids):,}."
     return _with_obstacles(done, left, host, decided.batches, waiting=False)
@@ -100,10 +102,10 @@ def of_decision(host: Host, verdict: Verdict, decided: Decided) -> Notice:
 
 def _with_obstacles(
     done: str, more: list[str], host: Host, batches: Iterable[int], *, waiting: bool = True
-) -> Notice:
+) -> FormNotice:
     obstacle = next(filter(None, (_obstacle(host, id, waiting=waiting) for id in batches)), "")
     more = [*more, f"But nothing can run yet. {obstacle}"] if obstacle else more
-    return Notice(" ".join([done, *more]), "warn" if more else "good")
+    return FormNotice(" ".join([done, *more]), "warn" if more else "good")
 
 
 def _obstacle(host: Host, id: int, *, waiting: bool = True) -> str:

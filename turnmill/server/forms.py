@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from turnmill.errors import TurnmillError
 from turnmill.server.access import local
 from turnmill.server.problems import explain
-from turnmill.server.render import Done, Mistake, wants_json
+from turnmill.server.render import FormDone, Mistake, wants_json
 
 _REMEMBERED = 2000
 _CONNECTION = ("type", "asgi", "http_version", "scheme", "client", "server", "root_path")
@@ -51,7 +51,7 @@ class _PageRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             answer = await (_send(request, handle) if request.method == "POST" else handle(request))
-            return answer.deliver(request) if isinstance(answer, Done) else answer
+            return answer.deliver(request) if isinstance(answer, FormDone) else answer
 
         return guarded
 

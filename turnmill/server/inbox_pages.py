@@ -11,7 +11,7 @@ from turnmill.server.access import local
 from turnmill.server.forms import page_router
 from turnmill.server.openapi import as_json
 from turnmill.server.parameters import TheHost, TheSelection, TheVisitor
-from turnmill.server.render import Done, page, wants_json
+from turnmill.server.render import FormDone, page, wants_json
 
 router = page_router()
 
@@ -65,4 +65,4 @@ def decide(
 ) -> Response:
     decided = host.decide(form.calls, form.verdict, form.text, visitor.name)
     notice = controls.of_decision(host, form.verdict, decided)
-    return as_json(notice) if wants_json(request) else Done(local(form.page), notice)
+    return as_json(notice) if wants_json(request) else FormDone(local(form.page), notice)

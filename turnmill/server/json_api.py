@@ -11,7 +11,7 @@ from turnmill.api.approvals import HeldCall, HoldStatus, Verdict
 from turnmill.api.caps import Cap
 from turnmill.api.entry import RunOptions
 from turnmill.api.history import KeyHistory
-from turnmill.api.pages import Action, BatchPage, Timeline
+from turnmill.api.pages import BatchPage, ControlAction, Timeline
 from turnmill.api.reexports import Result, Retried
 from turnmill.api.search import RowPage
 from turnmill.api.status import BatchStatus
@@ -170,7 +170,7 @@ def get_timeline(batch: TheBatch) -> Timeline:
 
 
 @route(router, "GET", "/batches/{name}/actions")
-def list_actions(batch: TheBatch) -> list[Action]:
+def list_actions(batch: TheBatch) -> list[ControlAction]:
     """Who has paused, resumed, cancelled or retried it, newest first."""
     return pages.actions_on(batch)
 

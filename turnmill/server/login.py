@@ -8,7 +8,7 @@ from turnmill.api import tokens
 from turnmill.server.access import local
 from turnmill.server.forms import page_router
 from turnmill.server.parameters import TheHost
-from turnmill.server.render import Done, page
+from turnmill.server.render import FormDone, page
 
 router = page_router()
 
@@ -35,10 +35,10 @@ def log_in(
         return page(request, "login", 401, back=local(back), name=name, wrong=True)
     request.session.clear()
     request.session.update(proof)
-    return Done(local(back))
+    return FormDone(local(back))
 
 
 @router.post("/logout")
 def log_out(request: Request) -> Response:
     request.session.clear()
-    return Done("/login")
+    return FormDone("/login")

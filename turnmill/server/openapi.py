@@ -25,7 +25,7 @@ router = APIRouter(include_in_schema=False)
 _schemas: dict[str, Any] = {}
 
 
-class Problem(Struct):
+class ErrorBody(Struct):
     """What went wrong, and the way out."""
 
     error: str
@@ -40,7 +40,7 @@ def _described(shape: Any, description: str) -> dict[str, Any]:
 def api_router() -> APIRouter:
     return APIRouter(
         prefix="/api",
-        responses={"4XX": _described(Problem, "Refused")},
+        responses={"4XX": _described(ErrorBody, "Refused")},
         generate_unique_id_function=lambda route: route.name,
     )
 

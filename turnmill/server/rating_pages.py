@@ -12,7 +12,7 @@ from turnmill.errors import InputError
 from turnmill.server.bodies import MAX_DEPTH, Nesting
 from turnmill.server.forms import page_router
 from turnmill.server.parameters import TheBatch, TheRow, TheVisitor
-from turnmill.server.render import Done, Notice, at, page, pretty, spelt_out
+from turnmill.server.render import FormDone, FormNotice, at, page, pretty, spelt_out
 
 router = page_router()
 
@@ -34,10 +34,10 @@ def next_to_rate(batch: TheBatch, visitor: TheVisitor, after: int = 0) -> Respon
     start = sample.index(after) + 1 if after in sample else 0
     for row in sample[start:] + sample[:start]:
         if row not in standing.own:
-            return Done(at(batch, "rows", row, "rate"))
+            return FormDone(at(batch, "rows", row, "rate"))
     if sample:
-        return Done(at(batch), Notice("You have rated the whole sample."))
-    return Done(at(batch), Notice("There is no answer to rate yet.", "warn"))
+        return FormDone(at(batch), FormNotice("You have rated the whole sample."))
+    return FormDone(at(batch), FormNotice("There is no answer to rate yet.", "warn"))
 
 
 @router.get("/batches/{name}/rows/{row}/rate")
@@ -82,7 +82,7 @@ def rate(
     ratings.rate(
         batch, row, visitor.name, ratings.Rating(**scores, expected=corrected), form.answer
     )
-    return Done(at(batch, "rate", after=row))
+    return FormDone(at(batch, "rate", after=row))
 
 
 def _values(fields: list[AnswerField], answer: object) -> dict[str, Any]:

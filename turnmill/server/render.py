@@ -33,7 +33,7 @@ _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u
 
 
 @dataclass(frozen=True)
-class Notice:
+class FormNotice:
     """What came of a form. Its `tone` is "good" only if all that was asked for has happened."""
 
     text: str
@@ -50,10 +50,10 @@ class Mistake:
     typed: FormData = field(default_factory=FormData)
 
 
-class Done(RedirectResponse):
+class FormDone(RedirectResponse):
     """The answer to a form. The next page shows the notice."""
 
-    def __init__(self, address: str, notice: Notice | None = None) -> None:
+    def __init__(self, address: str, notice: FormNotice | None = None) -> None:
         super().__init__(address, 303)
         self._notice = notice
 
@@ -171,7 +171,7 @@ def page(request: Request, template: str, code: int = 200, **values: object) -> 
         addresses=request.scope.get("addresses", {}),
         once=following or secrets.token_hex(8),
         csrf=session.get("csrf") or session.setdefault("csrf", secrets.token_urlsafe()),
-        notice=Notice(*session.pop("told")) if "told" in session and not following else None,
+        notice=FormNotice(*session.pop("told")) if "told" in session and not following else None,
         mistake=mistake,
         typed=mistake.typed,
         held=approvals.count(request.app.state.host.deployment.database) if informed else 0,

@@ -6,7 +6,7 @@ from turnmill.api import files, pages, ratings
 from turnmill.server.downloads import content_of
 from turnmill.server.forms import page_router
 from turnmill.server.parameters import TheBatch, TheFilter, TheHost, TheRow
-from turnmill.server.render import Done, at, page
+from turnmill.server.render import FormDone, at, page
 
 _PREVIEW_BYTES = 200_000
 _MOST_COLUMNS = 24
@@ -35,7 +35,7 @@ def rows_page(request: Request, host: TheHost, batch: TheBatch, filter: TheFilte
 
 @router.get("/batches/{name}/go")
 def go_to_row(batch: TheBatch, row: TheRow) -> Response:
-    return Done(at(batch, "rows", row))
+    return FormDone(at(batch, "rows", row))
 
 
 @router.get("/batches/{name}/rows/{row}")

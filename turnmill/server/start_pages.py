@@ -14,7 +14,7 @@ from turnmill.server.batch_pages import batch_view
 from turnmill.server.bodies import MAX_UPLOAD_BYTES
 from turnmill.server.forms import page_router
 from turnmill.server.parameters import TheBatch, TheHost, TheVisitor
-from turnmill.server.render import Done, Notice, at, page
+from turnmill.server.render import FormDone, FormNotice, at, page
 
 router = page_router()
 
@@ -45,9 +45,9 @@ def upload(host: TheHost, visitor: TheVisitor, form: Annotated[UploadForm, Form(
             host, form.agent, file.filename or "", file.file, options, visitor.name
         )
     except AlreadyStarted as started:
-        notice = Notice("These rows are this batch's already, so nothing was added.", "warn")
-        return Done(at(pages.address(started.batch.id, started.batch.name)), notice)
-    return Done(at(batch, "start"), Notice(" ".join(notes), "warn") if notes else None)
+        notice = FormNotice("These rows are this batch's already, so nothing was added.", "warn")
+        return FormDone(at(pages.address(started.batch.id, started.batch.name)), notice)
+    return FormDone(at(batch, "start"), FormNotice(" ".join(notes), "warn") if notes else None)
 
 
 @router.get("/batches/{name}/start")
@@ -67,4 +67,4 @@ def start_page(request: Request, host: TheHost, batch: TheBatch) -> Response:
 def start(
     host: TheHost, batch: TheBatch, budget: Annotated[float | None, Form()] = None
 ) -> Response:
-    return Done(at(batch), controls.start(host, batch, budget))
+    return FormDone(at(batch), controls.start(host, batch, budget))

@@ -26,7 +26,7 @@ from turnmill.tools.options import (
     once_names,
 )
 from turnmill.tools.results import ToolError, ToolResult, attempt, finish, raised
-from turnmill.tools.sources import Source, of_callable
+from turnmill.tools.sources import ToolSource, of_callable
 from turnmill.tools.threads import on_thread
 from turnmill.tools.views import as_data, resent
 from turnmill.tools.workspace import ToolContext
@@ -49,7 +49,7 @@ class Tool(Generic[P, R]):
 
     def __init__(
         self,
-        function: Callable[P, R] | Source,
+        function: Callable[P, R] | ToolSource,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -59,7 +59,7 @@ class Tool(Generic[P, R]):
     ) -> None:
         if isinstance(function, Tool):
             source = function._source
-        elif isinstance(function, Source):
+        elif isinstance(function, ToolSource):
             source = function
         elif frameworks.is_foreign(function):
             source = frameworks.adopt(function, options)
@@ -80,7 +80,7 @@ class Tool(Generic[P, R]):
                 f"Tool {self.name} has no description, which a model needs to choose it. "
                 'Put @tool(description="...") above it, or give it a docstring.'
             )
-        self._source: Source = dataclasses.replace(
+        self._source: ToolSource = dataclasses.replace(
             source, name=self.name, description=self.description, options=options
         )
         self.schema, self._context = source.arguments.schema, source.arguments.context

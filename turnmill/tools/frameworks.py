@@ -21,7 +21,7 @@ from turnmill.tools.arguments import Arguments, Bound, spellings_of, validating
 from turnmill.tools.options import ToolOptions
 from turnmill.tools.results import ToolError, ToolResult, raised
 from turnmill.tools.signatures import Invoke, needs_framework
-from turnmill.tools.sources import Source, of_schema
+from turnmill.tools.sources import ToolSource, of_schema
 
 # These tell the model of a failure, and do not say whether it came before the effect or after.
 _FAILURES = {"langchain_core.ToolException", "pydantic_ai.ToolFailed", "anthropic.ToolError"}
@@ -36,7 +36,7 @@ def is_foreign(value: object) -> bool:
     return bool(classes_of(value) & _READERS.keys())
 
 
-def adopt(tool: Any, options: ToolOptions) -> Source:
+def adopt(tool: Any, options: ToolOptions) -> ToolSource:
     """`options` are those that the user has wrapped it in."""
     source = _READERS[min(classes_of(tool) & _READERS.keys())](tool)
     if callable(source.options.get("approval")) and "approval" not in options:
@@ -48,7 +48,7 @@ def adopt(tool: Any, options: ToolOptions) -> Source:
     return replace(source, invoke=invoke)
 
 
-def _langchain(tool: Any) -> Source:
+def _langchain(tool: Any) -> ToolSource:
     shape, offered = tool.get_input_schema(), tool.tool_call_schema
     own = [each for each in (getattr(tool, "func", None), getattr(tool, "coroutine", None)) if each]
     injected = {*getattr(tool, "_injected_args_keys", ()), *_run_contexts(own or [tool._run])}
@@ -71,7 +71,7 @@ def _langchain(tool: Any) -> Source:
     check = validating(shape.__pydantic_validator__)
     spellings = {name: spellings_of(name, field) for name, field in shape.model_fields.items()}
     arguments = Arguments(schema, lambda sent: dict(check(sent)), spellings)
-    return Source(tool, tool.name, tool.description, arguments, _run_langchain)
+    return ToolSource(tool, tool.name, tool.description, arguments, _run_langchain)
 
 
 def _run_langchain(tool: Any, values: Bound) -> Any:
@@ -99,7 +99,7 @@ def _run_contexts(functions: list[Any]) -> list[str]:
     return found
 
 
-def _pydantic_ai(tool: Any) -> Source:
+def _pydantic_ai(tool: Any) -> ToolSource:
     for part in ("takes_ctx", "prepare", "args_validator"):
         if getattr(tool, part, None):
             what = "it" if part == "takes_ctx" else f"its {part}"
@@ -120,10 +120,12 @@ def _pydantic_ai(tool: Any) -> Source:
         return replace(source, options=options)
     arguments = Arguments(about.json_schema, validating(about.validator), spellings)
     invoke = partial(signatures.call_by_place, about.positional_fields, about.var_positional_field)
-    return Source(tool.function, tool.name, description, arguments, invoke, options, about.is_async)
+    return ToolSource(
+        tool.function, tool.name, description, arguments, invoke, options, about.is_async
+    )
 
 
-def _openai(tool: Any) -> Source:
+def _openai(tool: Any) -> ToolSource:
     if tool.is_enabled is not True:
         raise needs_framework(tool.name, "its is_enabled decides whether it is offered")
     if tool.tool_input_guardrails or tool.tool_output_guardrails:
@@ -151,15 +153,15 @@ def _ignores_first_argument(function: Any) -> bool:
     return not any(first in (name if type(name) is tuple else (name,)) for name in used)
 
 
-def _anthropic(tool: Any) -> Source:
+def _anthropic(tool: Any) -> ToolSource:
     return _of_function(tool.func, tool.name, tool.description, tool.input_schema)
 
 
-def _anthropic_built_in(tool: Any) -> Source:
+def _anthropic_built_in(tool: Any) -> ToolSource:
     raise needs_framework(tool.name, "Anthropic defines it, and it has no schema of its own")
 
 
-def _of_function(function: Any, name: str, description: str, schema: Json) -> Source:
+def _of_function(function: Any, name: str, description: str, schema: Json) -> ToolSource:
     if any(
         each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values()
     ):
@@ -168,7 +170,7 @@ def _of_function(function: Any, name: str, description: str, schema: Json) -> So
         return of_schema(function, name, description, schema)
     arguments, invoke = signatures.from_signature(name, function, {}, typed=False)
     arguments, waits = replace(arguments, schema=schema), signatures.is_async(function)
-    return Source(function, name, description, arguments, invoke, is_async=waits)
+    return ToolSource(function, name, description, arguments, invoke, is_async=waits)
 
 
 def _options(approval: Any, timeout: float | None) -> ToolOptions:
@@ -178,7 +180,7 @@ def _options(approval: Any, timeout: float | None) -> ToolOptions:
     return options
 
 
-_READERS: dict[str, Callable[[Any], Source]] = {
+_READERS: dict[str, Callable[[Any], ToolSource]] = {
     "langchain_core.BaseTool": _langchain,
     "pydantic_ai.Tool": _pydantic_ai,
     "agents.FunctionTool": _openai,

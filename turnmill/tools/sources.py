@@ -14,7 +14,7 @@ from turnmill.tools.signatures import Invoke
 
 
 @dataclass(frozen=True)
-class Source:
+class ToolSource:
     """`options` are those that it came with. An `unbound` one is a method with no instance yet."""
 
     function: Any
@@ -27,7 +27,7 @@ class Source:
     unbound: bool = False
 
 
-def of_callable(function: Callable[..., Any], name: str | None, schema: Json | None) -> Source:
+def of_callable(function: Callable[..., Any], name: str | None, schema: Json | None) -> ToolSource:
     name = signatures.name_of(function) if name is None else name
     check_name("a tool", name)
     description, notes = read_docstring(signatures.docstring_of(function))
@@ -42,7 +42,9 @@ def of_callable(function: Callable[..., Any], name: str | None, schema: Json | N
 
         arguments = from_schema(name, schema, fill_defaults=True)
     waits = signatures.is_async(shown)
-    return Source(function, name, description, arguments, invoke, is_async=waits, unbound=unbound)
+    return ToolSource(
+        function, name, description, arguments, invoke, is_async=waits, unbound=unbound
+    )
 
 
 def of_schema(
@@ -51,10 +53,10 @@ def of_schema(
     description: str,
     schema: Json,
     invoke: Invoke = signatures.call_by_name,
-) -> Source:
+) -> ToolSource:
     """A function that stands for a service, which is passed only what the model sent."""
     from turnmill.tools.json_schemas import from_schema
 
     arguments = from_schema(name, schema, fill_defaults=False)
     waits = signatures.is_async(function)
-    return Source(function, name, description, arguments, invoke, is_async=waits)
+    return ToolSource(function, name, description, arguments, invoke, is_async=waits)

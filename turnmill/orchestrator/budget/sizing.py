@@ -19,7 +19,7 @@ from turnmill.providers import Limits, Model, Reply, Request, Usage
 IN_FULL = 2**31
 
 
-class Pace(Struct):
+class MoneyPerCall(Struct):
     """How many `calls` the fleet could have in flight, and the `money` that each may reserve."""
 
     calls: int = 1
@@ -34,7 +34,7 @@ class Resize(Exception):
 class Sizing:
     """One worker's knowledge of the replies of one member's model."""
 
-    def __init__(self, model: Model, pricing: Pricing, pace: Pace) -> None:
+    def __init__(self, model: Model, pricing: Pricing, pace: MoneyPerCall) -> None:
         self.pricing, self._pace = pricing, pace
         self._least = _least_max_tokens(model)
         self._lengths = ReplyLengths()
