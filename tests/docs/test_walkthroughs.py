@@ -21,8 +21,9 @@ def test_the_readmes_agent_answers_tickets(stage):
     [agent] = blocks("README.md", "python")
     assert len(agent.text.splitlines()) <= 20
     stage.write(agent.file, agent.text)
-    stage.write("tickets.csv", "customer,body\nAda,Where is A-1001?\n")
-    stage.simulate(
+    stage.write("monday.csv", "id,customer,body\n1,Ada,Where is A-1001?\n")
+    stage.write("tuesday.csv", "id,customer,body\n2,Bo,And mine?\n1,Ada,Where is A-1001?\n")
+    provider = stage.simulate(
         lambda conversation: (
             {"needs_a_person": False, "reply": conversation.results[0].text}
             if conversation.turn
@@ -30,9 +31,10 @@ def test_the_readmes_agent_answers_tickets(stage):
         )
     )
     shell = next(block for block in blocks("README.md", "sh") if block.line > agent.line)
-    [([_, *arguments], _)] = shell.commands()
-    stage.cli(*arguments)
-    [row] = table("answers.csv")
+    for [_, *arguments], _ in shell.commands():
+        stage.cli(*arguments)
+    [_, row] = table("answers.csv")
+    assert provider.stats.answered == 4
     assert (row["customer"], row["reply"], row["_status"]) == ("Ada", "shipped", "succeeded")
 
 
