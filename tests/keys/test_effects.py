@@ -3,11 +3,16 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 import turnmill
 from tests.keys.desk import outputs, script, ticket
 from turnmill import Agent, Critique, Debate, Pipeline, ToolError, tool
 from turnmill.errors import DefinitionError
+from turnmill.ledger import effects
+from turnmill.ledger.change import Change
+from turnmill.ledger.repeats import Intent, Lineup
+from turnmill.ledger.work import Work
 
 REFUND = [ticket(1, "refund A 20")]
 
@@ -200,3 +205,14 @@ def test_a_renamed_tool_is_held_beside_the_same_call_under_its_old_name(desk):
     )
     batch = desk.run(REFUND, "monday", desk.agent(refund={"name": "repay"}), new=True)
     assert ([call.reason for call in batch.approvals()], len(desk.refunds)) == (["repeat"], 1)
+
+
+def test_a_call_is_held_though_the_run_that_acted_asks_in_the_same_group(desk):
+    desk.run(REFUND, "monday")
+    batch = desk.run([ticket(1, "refund A 25")], "tuesday")
+    intent = Intent(Lineup(frozenset({"refund"}), frozenset()))
+    with batch.deployment.database.writing() as tx:
+        [step] = Change(tx, ()).lock_steps(["2-1:1.0"]).values()
+        newer, older = Work(step, 0), Work(replace(step, id="1-1:3.0"), 0)
+        effects.consult(tx, [(newer, intent), (older, intent)])
+    assert (newer.ruling.action, older.ruling.action) == ("hold", "run")
