@@ -24,6 +24,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench servers
+	scripts/install-restate
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/.dev servers
