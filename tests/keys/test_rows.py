@@ -1,6 +1,7 @@
 """With a key: which rows run, which are kept, and whose work an unfinished one is."""
 
 import pytest
+import xlsxwriter
 
 import turnmill
 from tests.keys.desk import came_as, outputs, script, ticket
@@ -42,6 +43,25 @@ def test_a_changed_input_under_one_name_has_a_budget_of_its_own(desk):
     assert (batch.status().budget_usd, batch.status().model_calls) == (2, 1)
     assert [copy.name for copy in batch.older_copies()] == ["nightly~1"]
     assert desk.run([*MONDAY, ticket(9, "late")], "nightly").id == batch.id
+
+
+@pytest.mark.parametrize("key", ["id", None])
+def test_a_number_in_another_currency_has_changed(desk, tmp_path, key):
+    def night(*formats):
+        with xlsxwriter.Workbook(tmp_path / "tickets.xlsx") as book:
+            sheet = book.add_worksheet()
+            sheet.write_row(0, 0, ["id", "body"])
+            for n, code in enumerate(formats, 1):
+                sheet.write(n, 0, n)
+                sheet.write(n, 1, 10 * n, book.add_format({"num_format": code}))
+        return outputs(desk.run(tmp_path / "tickets.xlsx", "nightly", desk.agent(key=key)))
+
+    night('"$"0', '"$"0')
+    desk.paid_for()
+    assert night('"€"0', '"$"0;[Red]"$"0') == ["Ticket: €10", "Ticket: $20"]
+    assert desk.paid_for() == ["€10"]
+    assert night('"€"0', '"£"0') == ["Ticket: €10", "Ticket: £20"]
+    assert desk.paid_for() == ["£20"]
 
 
 def test_a_tool_that_reads_the_row_makes_every_column_count(desk):

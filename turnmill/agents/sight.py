@@ -13,6 +13,7 @@ from turnmill.agents.teams.fan_out import FanOut
 from turnmill.agents.teams.team import Team
 from turnmill.codec import Json
 from turnmill.rows import find_column
+from turnmill.rows.number_formats import display
 
 
 def cell_text(row: Json, name: str) -> str:
@@ -65,6 +66,18 @@ class Sight:
         except BadRow:
             text = ""
         return Opening(text, stored.history, stored.attachments, document=stored.document)
+
+
+def is_reformatted(row: Json, then: Opening, now: Opening) -> bool:
+    """Whether a sheet shows one of the same numbers otherwise, as $10 and then as €10.
+
+    A format on one side alone is no change, since other files hold the same number without one.
+    """
+    return any(
+        display(row[column], then.formats[column]) != display(row[column], code)
+        for column, code in now.formats.items()
+        if then.formats.get(column, code) != code and type(row[column]) in (int, float)
+    )
 
 
 def _values(row: Json, names: Sequence[str]) -> list[str]:

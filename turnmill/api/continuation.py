@@ -4,6 +4,7 @@ import time
 
 from turnmill import codec
 from turnmill.agents.moves import Opening
+from turnmill.agents.sight import is_reformatted
 from turnmill.api.keying import Keying
 from turnmill.api.matcher import AgentChanged, Terms
 from turnmill.api.spool import Spool, SpooledRow
@@ -36,6 +37,8 @@ def continues(
             if now.problem:  # Such as a file that has gone since it was stored.
                 continue
             if then.attachments != now.attachments:
+                return False
+            if now.formats and is_reformatted(codec.loads(entry.input), then, now):
                 return False
             reworded |= keying.sight.renders and then.text != now.text
     if reworded and not (keying.key or terms.keep_results):

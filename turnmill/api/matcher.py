@@ -9,7 +9,7 @@ from typing import Literal
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.moves import Opening
-from turnmill.agents.sight import Sight
+from turnmill.agents.sight import Sight, is_reformatted
 from turnmill.api.spool import SpooledRow
 from turnmill.errors import InputError
 from turnmill.ledger import batches, effects, followers, ids, keys
@@ -115,7 +115,7 @@ class Matcher:
         earlier = self._batch_of(twin)
         if earlier.version != self._version:
             self._accept(earlier, earlier.changes)
-        elif not (self._sight.renders or entry.files or twin.remains):
+        elif not (self._sight.renders or entry.files or entry.formatted or twin.remains):
             row.opening = b""  # Its home's serves.
         row.previous, row.home, row.kept_in = None, twin.key, self.kept.batch_id
         self.kept.started += 1
@@ -144,7 +144,7 @@ class Matcher:
         if sight.renders and earlier.batch.options.prompt_source != sight.source:
             opening = sight.reopened(then, stored)
         now = sight.of(row, current)
-        same = now == sight.of(then, opening)
+        same = now == sight.of(then, opening) and not is_reformatted(row, stored, current)
         if same and opening.text != stored.text and twin.state:
             self._accept(earlier, ["the prompt differs"])
         return same

@@ -28,6 +28,7 @@ class SpooledRow(Struct, array_like=True):
     input: bytes
     opening: bytes
     files: list[str]
+    formatted: bool
     identity: str | None = None
 
 
@@ -66,7 +67,8 @@ class Spool:
                 elif not problem:
                     problem = f"{row.place}: {opening.problem}"
                 stored = codec.dumps(row.data), codec.dumps(opening)
-                entry = SpooledRow(self.count, codec.printable(row.place), *stored, [*files])
+                place = codec.printable(row.place)
+                entry = SpooledRow(self.count, place, *stored, [*files], bool(opening.formats))
                 entry.identity = keys.identify(row) if keying.key else None
                 chunk.entries.append(entry)
                 size += len(entry.input) + len(entry.opening)
