@@ -51,7 +51,8 @@ def test_tool_limits_hold_across_workers_and_a_queue_has_its_own(stage, request)
     until(lambda: any("--queue gpu" in reason for reason in batch.status().reasons))
     assert shop.started("render") == []
 
-    misfit = turnmill.submit(shop.agent_with(output=int), shop.rows("look:ok"), name="misfit")
+    other = shop.agent_with(shop.make("unheard_of"))
+    misfit = turnmill.submit(other, shop.rows("look:ok"), name="misfit")
     common.wait_for("Leaving batch misfit alone")
     assert "leaves it alone" in misfit.status().reasons[1]
 
