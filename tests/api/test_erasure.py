@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from pydantic import BaseModel
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 import turnmill
 from tests.providers.chat import IMAGE
@@ -16,6 +16,7 @@ from turnmill.api import ratings
 from turnmill.api.deployment import Deployment
 from turnmill.errors import InputError
 from turnmill.ledger import tables
+from turnmill.ledger.transaction import Transaction
 from turnmill.memory.embedders import Embedder
 from turnmill.simulator import Fault, Hold, Turn, call
 
@@ -165,10 +166,12 @@ def test_attachments_and_memories_go_unless_another_row_has_them(stage, monkeypa
 
 def test_pruning_spares_what_a_newer_batch_keeps_and_repeats_nothing(stage, ledger, provider):
     old = turnmill.run(agent(), [ROWS[0] | {"scan": "x" * 500_000}, ROWS[1]], name="nightly")
-    between, before = time.time(), counts(old)
+    before, then = counts(old), time.time() - 40 * 86400
+    for table, column in (tables.batches, "created_at"), (tables.runs, "ended_at"):
+        old.deployment.database.write(Transaction.execute, update(table).values({column: then}))
     new = turnmill.run(agent(), ROWS[1:2], name="nightly")
-    assert "nothing to erase" in stage.cli("prune", "--older-than", "30d").err
-    assert turnmill.prune(time.time() - between).batches == {"nightly~1": 1}
+    assert "nothing to erase" in stage.cli("prune", "--older-than", "60d").err
+    assert turnmill.prune("30d").batches == {"nightly~1": 1}
     assert not holds(SECRET)
     assert (counts(old), new.result(1).output.said) == (before, "Paid bo@example.com.")
     if file := old.deployment.database.file:
