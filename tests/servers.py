@@ -25,7 +25,23 @@ def until(condition, timeout=60, interval=0.02):
     return value
 
 
-class Redis:
+class _Server:
+    """A `process`, which `start` launches, and a `folder` that goes with it."""
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Redis(_Server):
     """`settings` are lines of its configuration file. With a `certificate`, it speaks only TLS."""
 
     def __init__(self, *settings, password=None, certificate=None, sentinel=False):
@@ -55,20 +71,8 @@ class Redis:
         except redis.ConnectionError:
             return False
 
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
 
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-        shutil.rmtree(self.folder)
-
-
-class Postgres:
+class Postgres(_Server):
     """`durable=False` skips fsync, which only a power cut would notice."""
 
     def __init__(self, durable=False, settings=()):
@@ -107,15 +111,10 @@ class Postgres:
     def __enter__(self):
         options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]
         assert self._launch("initdb", *options).wait() == 0, "initdb failed"
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-        shutil.rmtree(self.folder)
+        return super().__enter__()
 
 
-class PgBouncer:
+class PgBouncer(_Server):
     """A pooler in transaction mode, which hands its `size` connections out in turn."""
 
     def __init__(self, server, size=4):
@@ -137,18 +136,6 @@ class PgBouncer:
             cwd=self.folder,
         )
         until(lambda: _postgres_answers(self.url))
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-        shutil.rmtree(self.folder)
 
 
 def _postgres_answers(url):

@@ -15,10 +15,10 @@ from turnmill.errors import InputError
 from turnmill.ledger import actions, batches, effects, holds, ids, pages
 from turnmill.ledger.database import Database
 from turnmill.ledger.effects import Earlier
-from turnmill.ledger.holds import Decision, Held, Lapsed
+from turnmill.ledger.holds import Decision, Held
 from turnmill.ledger.holds import Verdict as Verdict
 from turnmill.ledger.transaction import Transaction
-from turnmill.ledger.work import HARMLESS_HOLDS, HOLDS, Lapse
+from turnmill.ledger.work import HARMLESS_HOLDS, HOLDS, Lapse, Lapsed
 from turnmill.ledger.work import Hold as Hold
 from turnmill.tools import ToolResult
 
@@ -96,12 +96,10 @@ class Decided(Struct):
     stale: list[HoldStatus]
 
 
-def held_calls(
-    database: Database, batch: int | None = None, limit: int | None = None
-) -> list[HeldCall]:
+def held_calls(database: Database, batch: int | None = None) -> list[HeldCall]:
     """Oldest first."""
     with database.reading() as tx:
-        return describe(tx, holds.held(tx, batch, limit))
+        return describe(tx, holds.held(tx, batch))
 
 
 def count(database: Database) -> int:

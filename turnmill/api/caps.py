@@ -48,10 +48,8 @@ def list_caps(deployment: Deployment | None = None) -> list[Cap]:
     return deployment.database.read(read_caps) if deployment.has_ledger else []
 
 
-def read_caps(tx: Transaction, agent: str | None = None) -> list[Cap]:
-    """Every cap, or those that an agent's batches are under."""
-    found = stored.every(tx) if agent is None else stored.covering(tx, agent)
-    return [_with_use(tx, cap) for cap in found]
+def read_caps(tx: Transaction) -> list[Cap]:
+    return [with_use(tx, cap, stored.funds(tx, cap).left) for cap in stored.every(tx)]
 
 
 def tightest(caps: list[Cap], budget: float | None, spent: float) -> Cap | None:
@@ -60,9 +58,8 @@ def tightest(caps: list[Cap], budget: float | None, spent: float) -> Cap | None:
     return cap if cap and (budget is None or cap.left_usd < budget - spent) else None
 
 
-def _with_use(tx: Transaction, cap: StoredCap) -> Cap:
-    used = cap.amount - stored.funds(tx, cap).left
-    return Cap(cap.agent or None, stored.month(tx), usd(cap.amount), usd(used))
+def with_use(tx: Transaction, cap: StoredCap, left: int) -> Cap:
+    return Cap(cap.agent or None, stored.month(tx), usd(cap.amount), usd(cap.amount - left))
 
 
 def has_batches(agent: str) -> bool:

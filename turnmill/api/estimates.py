@@ -18,7 +18,7 @@ from turnmill.api.entry import RunOptions
 from turnmill.api.extrapolation import Range, extrapolate
 from turnmill.api.status import BatchStatus, Progress
 from turnmill.api.submission import Source
-from turnmill.api.transcripts import Transcript, TranscriptStep
+from turnmill.api.transcripts import Transcript, TranscriptStep, walk
 from turnmill.errors import InputError, TurnmillError
 from turnmill.ledger import batches, pilots
 from turnmill.money import usd
@@ -213,11 +213,11 @@ def _is_cut_short(story: Transcript) -> bool:
 
 def _measure(story: Transcript) -> dict[str, float]:
     """A row's cost, time, and use of each model's limits."""
-    calls = [step for step in _all_steps(story.steps) if step.kind == "infer" and step.started_at]
+    calls = [step for step in walk(story.steps) if step.kind == "infer" and step.started_at]
     # A row that is held at a tool has at least one more call to make, much like its last.
     calls += calls[-1:] if _is_cut_short(story) else []
     found: dict[str, float] = defaultdict(float)
-    tools = [step for step in _all_steps(story.steps) if step.kind == "tool"]
+    tools = [step for step in walk(story.steps) if step.kind == "tool"]
     found["seconds"] = sum(step.seconds or 0 for step in (*calls, *tools))
     found["calls"] = len(calls) + len(tools)
     for call in calls:
@@ -252,12 +252,6 @@ def _first_calls(member: str, steps: list[TranscriptStep]) -> Iterator[tuple[str
     yield from [(member, step.name, step.usage) for step in steps if step.usage][:1]
     for step in steps:
         yield from _first_calls(f"{member}/{step.name}", step.steps)
-
-
-def _all_steps(steps: list[TranscriptStep]) -> Iterator[TranscriptStep]:
-    for step in steps:
-        yield step
-        yield from _all_steps(step.steps)
 
 
 def _notes(status: BatchStatus, stories: list[Transcript]) -> Iterator[str]:

@@ -9,10 +9,11 @@ from typing import Literal
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.agents.moves import Opening
-from turnmill.agents.sight import Sight, is_reformatted
+from turnmill.agents.sight import is_reformatted
+from turnmill.api.keying import Keying
 from turnmill.api.spool import SpooledRow
 from turnmill.errors import InputError
-from turnmill.ledger import batches, effects, followers, ids, keys
+from turnmill.ledger import batches, followers, ids, keys
 from turnmill.ledger.batches import Input, RowCounts, StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.keys import Twin
@@ -67,7 +68,7 @@ class Matcher:
         database: Database,
         batch: int,
         definition: Definition,
-        sight: Sight,
+        keying: Keying,
         terms: Terms,
         pilots: Mapping[str, Twin],
     ) -> None:
@@ -75,7 +76,8 @@ class Matcher:
         self.failed: dict[int, int] = {}
         self.accepted: set[str] = set()
         self._database, self._definition, self._pilots = database, definition, pilots
-        self._sight, self._terms, self._version = sight, terms, definition.version
+        self._sight, self._salt = keying.sight, keying.salt
+        self._terms, self._version = terms, definition.version
         self._oldest = time.time() - terms.max_age if terms.max_age else 0
         self._earlier: dict[int, _Earlier] = {}
 
@@ -155,10 +157,6 @@ class Matcher:
         if not (self._terms.keep_results or theirs in self._accepted_before):
             raise AgentChanged(earlier.batch.name.partition("~")[0] or "that was deleted", changes)
         self.accepted.add(theirs)
-
-    @cached_property
-    def _salt(self) -> str:
-        return self._database.read(effects.salt)
 
     @cached_property
     def _accepted_before(self) -> set[str]:

@@ -3,7 +3,6 @@
 from turnmill.agents.importer import load_agent as load_agent
 from turnmill.agents.importer import load_agents as load_agents
 from turnmill.agents.importer import load_functions as load_functions
-from turnmill.agents.importer import load_module as load_module
 from turnmill.agents.member import AnyAgent as AnyAgent
 from turnmill.agents.prompts import as_text as as_text
 from turnmill.ledger.batches import MAX_ROWS as MAX_ROWS

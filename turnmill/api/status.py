@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from turnmill import codec
 from turnmill.agents.definition import misfits
-from turnmill.api.caps import Cap, read_caps, tightest
+from turnmill.api.caps import Cap, tightest, with_use
 from turnmill.durations import roughly
 from turnmill.ledger import batches, caps, handover, keys, leases, quotas, reports, streaks, tallies
 from turnmill.ledger.allowances import EXPOSURE
@@ -120,8 +120,10 @@ class Progress:
         self.alive = [worker for worker in leases.list_workers(tx, database) if worker.alive]
         self.serving = [w for w in self.alive if w.offer.serves(id, batch.queue)]
         self.options = batch.options
-        self.caps = read_caps(tx, batch.capped_as)
-        self.left = caps.least_left(batch, tally, caps.left(tx) if self.caps else {})
+        covering = caps.covering(tx, batch.capped_as)
+        left = {cap.agent: caps.funds(tx, cap).left for cap in covering}
+        self.caps = [with_use(tx, cap, left[cap.agent]) for cap in covering]
+        self.left = caps.least_left(batch, tally, left)
         self.running = [group for group in self.steps if group.state == "running"]
         self.held = sum(group.count for group in self.steps if group.reason in HOLDS)
         needs = [group.least_reserved for group in self.steps if group.reason == "budget"]

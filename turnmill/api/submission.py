@@ -119,8 +119,7 @@ def record(
 
 
 def _default_name(agent: str, reader: Rows, first: Row) -> str:
-    stem = re.sub(r"[^\w-]+", "-", reader.name).strip("-")[:100]
-    name = f"{agent}-{stem or 'rows'}"
+    name = f"{agent}-{reader.stem or 'rows'}"
     if reader.location:
         return name
     # Rows that come from no file are told apart by their first, so that more can be appended.
@@ -241,9 +240,7 @@ class _Submission:
         if matches:
             indexes.index_rows(database, keying)
             pilots = indexes.pilots(database, keying, self._definition)
-            matcher = Matcher(
-                database, batch.id, self._definition, keying.sight, self._terms, pilots
-            )
+            matcher = Matcher(database, batch.id, self._definition, keying, self._terms, pilots)
         indexes.index_once(database, keying.salt, [t for t in self._acting if t.once_per])
         lifted = self._options.get("repeat_side_effects") or batch.options.lifted_at
         if self._acting and not lifted:

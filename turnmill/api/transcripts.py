@@ -14,7 +14,8 @@ from turnmill.ledger.reports import Family, LiveStep
 from turnmill.ledger.work import Record
 from turnmill.media import Media
 from turnmill.money import usd
-from turnmill.providers import Model, Usage, wire_format
+from turnmill.orchestrator.speakers import reply_of
+from turnmill.providers import Usage
 from turnmill.rows import Result
 
 
@@ -94,7 +95,7 @@ def finished(record: Record) -> TranscriptStep:
     if record.started_at:
         step.started_at, step.seconds = record.started_at, record.seconds
     if record.kind == "infer":
-        reply = wire_format(Model(record.name)).parse(record.result)
+        reply = reply_of(record)
         step.status, step.usage = reply.stop, reply.usage
         step.thinking, step.text = reply.thinking, reply.text
         step.prompt = codec.loads(record.input)[0] if record.input else None

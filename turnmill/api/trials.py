@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -121,8 +120,7 @@ def run_try(
     )
     key = key or reader.key
     sample, total = draw(reader, size, options.get("seed", 0), key)
-    stem = re.sub(r"[^\w-]+", "-", reader.name).strip("-")[:100]
-    name = options.get("name") or f"{safe.name}-{stem or 'rows'}"
+    name = options.get("name") or f"{safe.name}-{reader.stem or 'rows'}"
     earlier = _last_try(deployment, name, safe.name)
     how = RunOptions(name=name, new=True, key=key or None, budget=options.get("budget"))
     how["concurrency"] = options.get("concurrency", DEFAULT_CONCURRENCY)

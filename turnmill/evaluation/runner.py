@@ -1,6 +1,5 @@
 """An evaluation: cases entered as an ordinary batch, and scored from its transcripts."""
 
-import re
 from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Any, TypedDict, Unpack
@@ -97,8 +96,7 @@ class Evaluation:
         self._examiner = EvalAgent(
             self.agent, self.cases, judge, fingerprint(self.agent, *settings)
         )
-        stem = re.sub(r"[^\w-]+", "-", rows.name).strip("-")[:100]
-        self.name = options.get("name") or f"{self._examiner.name}-{stem or 'cases'}"
+        self.name = options.get("name") or f"{self._examiner.name}-{rows.stem or 'cases'}"
         self.notes = list(rows.notes)
 
     def enter(self, deployment: Deployment, confirm: Confirm) -> Batch[Any]:

@@ -25,6 +25,7 @@ from turnmill.ledger.work import (
     End,
     Kind,
     Lapse,
+    Lapsed,
     NewStep,
     Reason,
     Record,
@@ -90,13 +91,6 @@ class _Attempt(Struct):
     at: float
 
 
-class _Lapse(Struct):
-    hold_id: str
-    step_id: str
-    cause: Lapse
-    at: float
-
-
 class _Untraced(Struct):
     run_id: str
     ended_at: float | None
@@ -139,7 +133,7 @@ class Change:
         self._ended: list[StoredRun] = []
         self._records: list[Record] = []
         self._attempts: list[_Attempt] = []
-        self._lapses: list[_Lapse] = []
+        self._lapses: list[Lapsed] = []
         self._tallies: dict[tuple[int, str], Tally] = {}
 
     def lock_steps(self, step_ids: Iterable[str]) -> dict[str, StoredStep]:
@@ -345,7 +339,7 @@ class Change:
     def _end_hold(self, step: StoredStep, cause: Lapse) -> None:
         """A decision takes the hold's id from its step first, and so leaves no lapse."""
         if step.hold_id:
-            self._lapses.append(_Lapse(step.hold_id, step.id, cause, self.tx.now))
+            self._lapses.append(Lapsed(step.hold_id, step.id, cause, self.tx.now))
 
     def _count_hold(self, step: str, amount: int) -> None:
         root = self.runs[ids.root_of(step)]

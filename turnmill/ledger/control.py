@@ -7,16 +7,15 @@ from collections.abc import Collection
 from msgspec import structs
 from sqlalchemy import select, update
 
-from turnmill import codec
 from turnmill.errors import TurnmillError
-from turnmill.ledger import batches, ids, leases, retries, schedule, streaks, waves
+from turnmill.ledger import batches, id_sql, ids, leases, retries, schedule, streaks, waves
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.retries import Retried
 from turnmill.ledger.tables import IS_FOLLOWING, rows, steps
 from turnmill.ledger.tallies import totals
-from turnmill.ledger.transaction import Transaction, among, columns, pairs, within
+from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import LAST_CHANCE, End, StoredStep
 
 _SETTLES_WITHIN = 120.0
@@ -44,7 +43,7 @@ def resume(tx: Transaction, id: int, *, asked: bool = False, redo: bool = True) 
     if batch.state != "paused" or (batch.pause and batch.pause.cause == "person" and not asked):
         return Retried()
     batches.amend(tx, id, state="active", pause=None)
-    report = _redo_streaks(tx, id) if redo else Retried()
+    report = _redo_streaks(tx, id, batch.agent) if redo else Retried()
     if not redo and batch.pause and batch.pause.cause == "provider":
         tried = steps.c.kind == "infer", steps.c.attempt > 0, steps.c.state != "running"
         failing = update(steps).where(within(steps.c.id, ids.batch_range(id)), *tried)
@@ -68,13 +67,13 @@ def revive(tx: Transaction, id: int, everything: bool) -> int:
     return resume(tx, id).rows + batch.total - totals(tx, [id])[id].started
 
 
-def _redo_streaks(tx: Transaction, id: int) -> Retried:
+def _redo_streaks(tx: Transaction, id: int, agent: str) -> Retried:
     report, found = Retried(), streaks.to_redo(tx, id)
     calls = {c: each.repeatable for each in found for c in streaks.failed_calls(tx, id, each)}
     roots = sorted(set(map(ids.root_of, calls)))
     Change(tx, roots)
     for root in roots:
-        _redo_row(tx, root, calls, report)
+        _redo_row(tx, agent, root, calls, report)
     # The calls that are between two tries start their count again.
     waiting = within(steps.c.id, ids.batch_range(id)), steps.c.state != "running"
     afresh = update(steps).where(*waiting, among(steps.c.name, "tools")).values(failures=0)
@@ -82,7 +81,9 @@ def _redo_streaks(tx: Transaction, id: int) -> Retried:
     return report
 
 
-def _redo_row(tx: Transaction, root: str, calls: dict[str, bool], report: Retried) -> None:
+def _redo_row(
+    tx: Transaction, agent: str, root: str, calls: dict[str, bool], report: Retried
+) -> None:
     query = select(*columns(steps, StoredStep)).where(within(steps.c.id, ids.subtree_range(root)))
     live = tx.load(StoredStep, query.with_for_update())
     if any(step.state == "running" or step.reason == "wave" for step in live):
@@ -93,7 +94,7 @@ def _redo_row(tx: Transaction, root: str, calls: dict[str, bool], report: Retrie
         return
     # An open row is first ended, since that is the state from which a retry finds its way on.
     _end_runs(tx, [step.id for step in live])
-    retries.redo_calls(tx, root, calls)
+    retries.redo_calls(tx, agent, root, calls)
     report.rows += 1
 
 
@@ -146,14 +147,7 @@ def call_off(tx: Transaction, keys: Collection[int], end: End) -> None:
     for root in sorted({*roots} - {*started}):
         change.call_off_unstarted(root, end)
     change.write()
-    _end_runs(tx, steps_below(tx, started), end)
-
-
-def steps_below(tx: Transaction, roots: Collection[str]) -> list[str]:
-    given = pairs("roots")
-    below = within(steps.c.id, (given.c.key.concat(":"), given.c.key.concat(";")))
-    query = select(steps.c.id).join_from(given, steps, below)
-    return tx.scalars(query, roots=codec.dumps(dict.fromkeys(roots)).decode())
+    _end_runs(tx, id_sql.below(tx, steps.c.id, started), end)
 
 
 def _end_runs(tx: Transaction, step_ids: list[str], end: End = _CANCELLED) -> None:

@@ -19,6 +19,8 @@ _ROWS_AT_ONCE = 5000
 
 _keepers = rows.alias("keepers")
 _KEPT_BY_ANY = _keepers.c.kept_in.is_not(None), among(_keepers.c.kept_in, "keepers")
+# Of a row that one of the batches given as `keepers` keeps.
+IS_KEPT = select(_keepers.c.key).where(*_KEPT_BY_ANY, _keepers.c.home == rows.c.key).exists()
 
 
 def remove(database: Database, id: int) -> None:
@@ -93,9 +95,8 @@ def _unkept(
     database: Database, id: int, keepers: list[int], *which: ColumnElement[bool]
 ) -> Iterator[list[int]]:
     """The keys of a batch's rows that none of the `keepers` needs, a page at a time."""
-    is_kept = select(_keepers.c.key).where(*_KEPT_BY_ANY, _keepers.c.home == rows.c.key).exists()
     after, end = ids.key_range(id)
-    query = select(rows.c.key).where(*which, ~is_kept, rows.c.key < end).order_by(rows.c.key)
+    query = select(rows.c.key).where(*which, ~IS_KEPT, rows.c.key < end).order_by(rows.c.key)
     while True:
         with database.reading() as tx:
             page = tx.scalars(query.where(rows.c.key > after).limit(_ROWS_AT_ONCE), keepers=keepers)

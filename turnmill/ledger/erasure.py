@@ -6,16 +6,16 @@ Whoever calls these holds the agent's lock, so no run is moved, kept or retried 
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import Column, ColumnElement, and_, case, delete, func, select, update
+from sqlalchemy import ColumnElement, and_, case, delete, func, select, update
 
 from turnmill import codec
 from turnmill.agents.moves import Opening
 from turnmill.ledger import (
     batches,
     control,
+    deletion,
     effects,
     followers,
     id_sql,
@@ -31,14 +31,13 @@ from turnmill.ledger.memory_tables import memories, namespaces
 from turnmill.ledger.notice_tables import notices
 from turnmill.ledger.tables import blobs, divergences, evaluations, ratings, rows, runs
 from turnmill.ledger.tombstones import ERASED, NO_INPUT, NO_OPENING, WHY, Remains
-from turnmill.ledger.transaction import Transaction, among, pairs, within
+from turnmill.ledger.transaction import Transaction, among, within
 from turnmill.ledger.work import End
 
 ENDING = End(None, ERASED, WHY)
 
 _WHOLE = rows.c.remains.is_(None)
 _CONTENT = select(rows.c.key, rows.c.input, rows.c.opening, rows.c.identity, rows.c.remains)
-_keepers = rows.alias("keepers")
 
 
 class _Emptied(Struct):
@@ -73,16 +72,12 @@ def expired(
     """
     c = tables.batches.c
     later = tx.scalars(select(c.id).where(c.agent == batch.agent, c.created_at >= before))
-    keeps = _keepers.c.kept_in.is_not(None), among(_keepers.c.kept_in, "later")
-    is_kept = select(_keepers.c.key).where(*keeps, _keepers.c.home == rows.c.key).exists()
     query = (
-        select(rows.c.key, _WHOLE & ~is_kept, runs.c.state, runs.c.ended_at)
-        .outerjoin_from(
-            rows, runs, runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
-        )
+        select(rows.c.key, _WHOLE & ~deletion.IS_KEPT, runs.c.state, runs.c.ended_at)
+        .outerjoin_from(rows, runs, id_sql.ITS_RUN)
         .where(_after(batch.id, after))
     )
-    page = tx.all(query.order_by(rows.c.key).limit(most), later=later)
+    page = tx.all(query.order_by(rows.c.key).limit(most), keepers=later)
     never_starts = batch.state in ("cancelled", "deleting")
     found = [
         key
@@ -147,7 +142,7 @@ def _end(tx: Transaction, some: Sequence[int], locked: Sequence[StoredBatch]) ->
     control.call_off(
         tx, [k for k in found if ids.row_number(k) <= totals[ids.batch_of_key(k)]], ENDING
     )
-    if out := control.steps_below(tx, [*map(ids.root_of_key, some)]):
+    if out := id_sql.below(tx, tables.steps.c.id, [*map(ids.root_of_key, some)]):
         change = Change(tx, map(ids.run_of, out))
         for step in change.lock_steps(out).values():
             change.tally(step.id, step.owner).lost += step.reserved
@@ -157,24 +152,17 @@ def _end(tx: Transaction, some: Sequence[int], locked: Sequence[StoredBatch]) ->
 
 def _empty_runs(tx: Transaction, roots: Sequence[str]) -> None:
     of_runs = tables.effects.c.run_id
-    tx.execute(effects.forgetting(among(of_runs, "ids")), ids=[*roots, *_below(tx, of_runs, roots)])
+    members = set(id_sql.below(tx, of_runs, roots))
+    tx.execute(effects.forgetting(among(of_runs, "ids")), ids=[*roots, *members])
     for column in (each for each in tables.id_columns() if each is not of_runs):
         own = roots if column.name == "run_id" else []
-        if doomed := [*own, *_below(tx, column, roots)]:
+        if doomed := [*own, *set(id_sql.below(tx, column, roots))]:
             tx.execute(delete(column.table).where(among(column, "ids")), ids=doomed)
     # A run that succeeded keeps that state, and is told by having no output.
     failed = runs.c.error_kind.is_not(None)
     emptied = update(runs).where(among(runs.c.id, "ids")).values(output=None, blamed=None)
     why = case((failed, codec.dumps(WHY)))
     tx.execute(emptied.values(error_kind=case((failed, ERASED)), error=why), ids=roots)
-
-
-def _below(tx: Transaction, column: Column[Any], roots: Sequence[str]) -> set[str]:
-    """Asked apart, since as part of a deletion PostgreSQL would read the whole table for it."""
-    given = pairs("roots")
-    inside = within(column, (given.c.key.concat(":"), given.c.key.concat(";")))
-    query = select(column).join_from(given, column.table, inside)
-    return set(tx.scalars(query, roots=codec.dumps(dict.fromkeys(roots)).decode()))
 
 
 def _empty_rows(tx: Transaction, agent: str, some: Collection[int], *, on_request: bool) -> None:

@@ -211,7 +211,7 @@ def _take_over(tx: Transaction, batch: StoredBatch, moves: Mapping[int, int]) ->
 
 def _take_page(tx: Transaction, batch: StoredBatch, moves: Mapping[int, int]) -> None:
     change = Change(tx, map(ids.root_of_key, moves))
-    live = change.lock_steps(control.steps_below(tx, change.runs)).values()
+    live = change.lock_steps(id_sql.below(tx, steps.c.id, change.runs)).values()
     out = {ids.root_of(s.id) for s in live if s.state == "running" or s.reason == "wave"}
     movable = {run.id for run in change.runs.values() if run.state == "open"} - out
     moves = {home: key for home, key in moves.items() if ids.root_of_key(home) in movable}

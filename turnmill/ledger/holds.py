@@ -15,7 +15,7 @@ from turnmill.ledger import effects, ids
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import batches, decisions, lapses, steps
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import Hold, Lapse, StoredStep, Wait
+from turnmill.ledger.work import Hold, Lapsed, StoredStep, Wait
 from turnmill.tools import ToolResult
 
 Verdict = Literal["approved", "rejected", "supplied"]
@@ -43,13 +43,6 @@ class Decision(Struct):
     at: float
 
 
-class Lapsed(Struct):
-    hold_id: str
-    step_id: str
-    cause: Lapse
-    at: float
-
-
 _IS_HELD = steps.c.hold_id.is_not(None)
 _NAMED = _IS_HELD, among(steps.c.hold_id, "ids")
 _HELD = (
@@ -61,10 +54,10 @@ _HELD = (
 )
 
 
-def held(tx: Transaction, batch: int | None = None, limit: int | None = None) -> list[Held]:
+def held(tx: Transaction, batch: int | None = None) -> list[Held]:
     """Oldest first."""
     query = _HELD if batch is None else _HELD.where(within(steps.c.id, ids.batch_range(batch)))
-    return tx.load(Held, query.limit(limit))
+    return tx.load(Held, query)
 
 
 def find(tx: Transaction, hold_ids: Collection[str]) -> dict[str, Held | Decision | Lapsed]:

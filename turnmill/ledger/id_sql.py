@@ -1,6 +1,6 @@
 """The arithmetic of `ids`, for the database to do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from sqlalchemy import (
@@ -11,11 +11,15 @@ from sqlalchemy import (
     Text,
     bindparam,
     cast,
+    func,
     literal_column,
+    select,
 )
 
+from turnmill import codec
 from turnmill.ledger import ids
-from turnmill.ledger.transaction import within
+from turnmill.ledger.tables import rows, runs
+from turnmill.ledger.transaction import Transaction, pairs, within
 
 _ROWS_A_BATCH = literal_column(str(ids.row_key(1, 0)), BigInteger)
 
@@ -27,6 +31,19 @@ def batch_in(row_key: ColumnElement[Any]) -> ColumnElement[Any]:
 def root_in(row_key: ColumnElement[Any]) -> ColumnElement[Any]:
     """The id of a row's run."""
     return cast(batch_in(row_key), Text) + "-" + cast(row_key % _ROWS_A_BATCH, Text)
+
+
+# The key of the row whose run answers a row, and the join to that run.
+HOME = func.coalesce(rows.c.home, rows.c.key)
+ITS_RUN = runs.c.id == root_in(HOME)
+
+
+def below(tx: Transaction, column: Column[Any], roots: Collection[str]) -> list[str]:
+    """A column's ids under these runs. Within a deletion, PostgreSQL would read the whole table."""
+    given = pairs("roots")
+    inside = within(column, (given.c.key.concat(":"), given.c.key.concat(";")))
+    query = select(column).join_from(given, column.table, inside)
+    return tx.scalars(query, roots=codec.dumps(dict.fromkeys(roots)).decode())
 
 
 def own_and_below(column: Column[Any]) -> list[ColumnElement[bool]]:

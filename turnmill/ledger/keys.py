@@ -21,7 +21,7 @@ from turnmill.ledger.transaction import Transaction, among, columns, within
 ONCE = "once "
 
 _homes = rows.alias("homes")
-_HOME = _homes.c.key == func.coalesce(rows.c.home, rows.c.key)
+_HOME = _homes.c.key == id_sql.HOME
 _ITS_RUN = runs.c.id == id_sql.root_in(_homes.c.key)
 _HOW_IT_RAN = runs.c["state", "ended_at", "cost", "tool_errors"]
 _TWINS = (

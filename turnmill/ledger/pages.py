@@ -6,14 +6,14 @@ from msgspec import Struct
 from sqlalchemy import func, select
 
 from turnmill.ledger import id_sql, ids
-from turnmill.ledger.batches import BATCHES, StoredBatch
+from turnmill.ledger.batches import BATCHES, VISIBLE, StoredBatch
 from turnmill.ledger.effects import KEYED
 from turnmill.ledger.tables import batches, runs, steps
 from turnmill.ledger.tables import rows as row_table
 from turnmill.ledger.transaction import Transaction, among, columns, within
 
 _LONGEST_OUTPUT = 20_000
-_VISIBLE = BATCHES.where(batches.c.state.not_in(["loading", "deleting"]))
+_VISIBLE = BATCHES.where(VISIBLE)
 
 
 class Glimpse(Struct):
@@ -32,10 +32,9 @@ class Glimpse(Struct):
 
 
 _GLIMPSES = select(*columns(runs, Glimpse))
-_HOME = func.coalesce(row_table.c.home, row_table.c.key)
 _THROUGH_HOMES = (
     select(row_table.c.key, *columns(runs, Glimpse)[1:])
-    .join_from(row_table, runs, runs.c.id == id_sql.root_in(_HOME))
+    .join_from(row_table, runs, id_sql.ITS_RUN)
     .where(among(row_table.c.key, "keys"))
 )
 

@@ -69,8 +69,7 @@ class Family(Struct):
     decisions: list[Decision]
 
 
-_HOME = func.coalesce(rows.c.home, rows.c.key)
-_INPUTS = select(rows.c.key, rows.c.input, _HOME).where(among(rows.c.key, "keys"))
+_INPUTS = select(rows.c.key, rows.c.input, id_sql.HOME).where(among(rows.c.key, "keys"))
 _RUNS = select(*columns(runs, StoredRun)).where(among(runs.c.id, "ids"))
 
 
@@ -148,7 +147,9 @@ def outcomes(
 
 def home_of(tx: Transaction, batch: int, row: int) -> str:
     """The id of the run that answers a row."""
-    return ids.root_of_key(tx.scalar(select(_HOME).where(rows.c.key == ids.row_key(batch, row))))
+    return ids.root_of_key(
+        tx.scalar(select(id_sql.HOME).where(rows.c.key == ids.row_key(batch, row)))
+    )
 
 
 def family(tx: Transaction, batch: int, row: int) -> Family:

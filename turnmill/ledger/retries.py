@@ -7,10 +7,10 @@ and lets a reconcile step find what is missing. Everything before them stands, a
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from sqlalchemy import delete, func, select, tuple_, update
+from sqlalchemy import delete, select, tuple_, update
 
 from turnmill import codec
-from turnmill.ledger import batches, effects, followers, id_sql, ids
+from turnmill.ledger import effects, followers, id_sql, ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
 from turnmill.ledger.tables import files, records, rows, runs, steps
@@ -49,8 +49,7 @@ def candidates(tx: Transaction, batch: int, choice: Choice) -> list[int]:
     if choice.rows is not None and not (choice.kinds or choice.tool_errors):
         return [ids.row_key(batch, row) for row in sorted(choice.rows)]
     if choice.tool_errors:
-        its_run = runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
-        query = select(rows.c.key).join_from(rows, runs, its_run).order_by(rows.c.key)
+        query = select(rows.c.key).join_from(rows, runs, id_sql.ITS_RUN).order_by(rows.c.key)
         query = query.where(within(rows.c.key, ids.key_range(batch)), runs.c.tool_errors > 0)
     else:
         query = select(runs.c.row_key).where(runs.c.member == "").order_by(runs.c.row_key)
@@ -83,7 +82,7 @@ def reopen(tx: Transaction, batch: StoredBatch, keys: Sequence[int], choice: Cho
     return report
 
 
-def redo_calls(tx: Transaction, root: str, calls: Mapping[str, bool]) -> None:
+def redo_calls(tx: Transaction, agent: str, root: str, calls: Mapping[str, bool]) -> None:
     """Reopen an ended row at the first of these failed calls.
 
     `calls` says of each one's step whether its tool is safe to repeat. If so it is the same call
@@ -93,7 +92,7 @@ def redo_calls(tx: Transaction, root: str, calls: Mapping[str, bool]) -> None:
     change = Change(tx, family)
     plan = _Plan(change, family, lambda record: ids.step_id(*_key(record)) in calls)
     plan.same_calls = {place for place in plan.redone if calls.get(ids.step_id(*place))}
-    _apply(change, batches.get(tx, ids.batch_of(root)).agent, [plan])
+    _apply(change, agent, [plan])
 
 
 def _apply(change: Change, agent: str, plans: Sequence["_Plan"]) -> None:

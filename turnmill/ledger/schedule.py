@@ -151,10 +151,14 @@ def ring_soon(tx: Transaction, batch: int) -> None:
 
 
 def release_affordable(tx: Transaction, money: Mapping[int, int | None]) -> None:
-    """Make due the steps that were waiting for no more money than their batch now has."""
+    """Make due the steps that were waiting for no more money than their batch now has.
+
+    None is no ceiling.
+    """
     short = select(steps.c.id, steps.c.batch_id, steps.c.reserved).where(steps.c.reason == "budget")
     found = tx.all(short.where(among(steps.c.batch_id, "batches")), batches=money)
-    if affordable := [id for id, batch, needs in found if needs <= (money[batch] or 0)]:
+    affordable = [id for id, of, needs in found if (left := money[of]) is None or needs <= left]
+    if affordable:
         chosen = select(steps.c.id).where(among(steps.c.id, "ids"), steps.c.reason == "budget")
         due = update(steps).where(steps.c.id.in_(chosen.with_for_update(skip_locked=True)))
         tx.execute(due.values(reason="due", due_at=0), ids=affordable)

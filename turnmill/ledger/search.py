@@ -93,8 +93,7 @@ def unstarted(tx: Transaction, span: Span, text: str, names: Collection[str]) ->
 
 
 def _its_run(*wanted: ColumnElement[bool]) -> ColumnElement[bool]:
-    answers = runs.c.id == id_sql.root_in(func.coalesce(rows.c.home, rows.c.key))
-    return select(runs.c.id).where(answers, *wanted).exists()
+    return select(runs.c.id).where(id_sql.ITS_RUN, *wanted).exists()
 
 
 def _home_batches(tx: Transaction, batch: int) -> Iterator[int]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
-from sqlalchemy import func, select
+from sqlalchemy import select
 
 from turnmill.ledger import batches, id_sql, ids, keys
 from turnmill.ledger.keys import Latest
@@ -13,10 +13,9 @@ from turnmill.ledger.transaction import Transaction, among, within
 from turnmill.ledger.work import End
 
 _HAS_PREVIOUS = rows.c.previous.is_not(None)
-_HOME = func.coalesce(rows.c.home, rows.c.key)
 _NEXT = (
-    select(rows.c.previous, rows.c.key, _HOME, runs.c.state)
-    .outerjoin_from(rows, runs, runs.c.id == id_sql.root_in(_HOME))
+    select(rows.c.previous, rows.c.key, id_sql.HOME, runs.c.state)
+    .outerjoin_from(rows, runs, id_sql.ITS_RUN)
     .where(_HAS_PREVIOUS, among(rows.c.previous, "keys"))
 )
 

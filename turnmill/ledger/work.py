@@ -296,3 +296,10 @@ class Ring(Struct):
     name: str
     tool_queue: str
     crashes: int = 0
+
+
+class Lapsed(Struct):
+    hold_id: str
+    step_id: str
+    cause: Lapse
+    at: float

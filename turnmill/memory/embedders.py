@@ -16,7 +16,7 @@ from turnmill.errors import DefinitionError, ServerError
 from turnmill.ledger.memories import Vectors
 from turnmill.providers import Client, Model, ProviderError, Usage
 from turnmill.providers.charges import TRIES, charges
-from turnmill.providers.exchange import Count
+from turnmill.providers.exchange import Count, may_pass
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -82,7 +82,7 @@ async def _fetch(model: Model, texts: list[str], made: list[Usage | None]) -> li
     client = Client(model, connections=1)
     body = {**model.options, "model": model.id, "input": texts, "encoding_format": "float"}
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(_passes),
+        retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_random_exponential(0.5),
         stop=tenacity.stop_after_attempt(TRIES),
         reraise=True,
@@ -119,7 +119,3 @@ class _Counts(Struct):
 
 class _Embedded(Struct):
     usage: _Counts
-
-
-def _passes(error: BaseException) -> bool:
-    return isinstance(error, ProviderError) and error.kind in ("transient", "throttled")

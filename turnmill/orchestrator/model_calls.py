@@ -52,11 +52,11 @@ async def prepare(
 
     Raises DefinitionError where no call to the model can be made, whatever the row.
     """
-    opening, media = codec.decode(history.opening, Opening), []
-    if opening.attachments and not history.continues:
-        digests = [digest for _, digest in opening.attachments]
+    media = []
+    if not history.continues and (attached := codec.decode(history.opening, Opening).attachments):
+        digests = [digest for _, digest in attached]
         stored = await runtime.session.read(workspaces.attachments, served.batch.id, digests)
-        media = [Media(kind, stored[digest]) for kind, digest in opening.attachments]
+        media = [Media(kind, stored[digest]) for kind, digest in attached]
     replay = served.replay(history, media, kept)
     ask = replay.move
     if not isinstance(ask, Ask) or replay.turn != ids.place_of(step.id)[0]:

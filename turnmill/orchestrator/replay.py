@@ -118,7 +118,7 @@ class Replay:
             return NewStep("child", position, name, codec.dumps(part.opening), first=first)
         tool = self._agent.tools[part.tool]
         step = NewStep("tool", position, f"{path}/{part.tool}", codec.dumps(part), tool.queue or "")
-        step.repeatable = tool.read_only or tool.idempotent
+        step.repeatable = tool.repeatable
         step.hold, step.note, step.internal = part.held, part.why, tool.internal
         return step
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from turnmill.orchestrator.binding import ModelBinding
-from turnmill.orchestrator.budget.sizing import Resize
+from turnmill.orchestrator.budget.sizing import resizable
 from turnmill.orchestrator.speakers import model_of
 
 PROBE_EVERY = 2.0
@@ -81,12 +81,8 @@ class Routes:
         timer = loop.call_later(3 * _RECONSIDER_EVERY, reconsider)
         binding.waiting += 1
         try:
-            async with asyncio.timeout(None) as wait:
+            async with resizable() as wait:
                 yield
-        except TimeoutError:
-            if wait.expired():
-                raise Resize from None
-            raise
         finally:
             binding.waiting -= 1
             timer.cancel()

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from turnmill.codec import dumps, loads
 from turnmill.providers.client import Client
-from turnmill.providers.exchange import ProviderError, Request
+from turnmill.providers.exchange import ProviderError, Request, may_pass
 
 # Each format's path, and the fields of a request that it takes.
 _ENDPOINTS = {
@@ -51,7 +51,7 @@ class TokenCounter:
         (path, fields), whole = self._endpoint, loads(request.body)
         body = dumps({name: whole[name] for name in (*_ALWAYS, *fields.split()) if name in whole})
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(may_pass),
             wait=_advised_wait,
             stop=tenacity.stop_after_attempt(_TRIES),
             reraise=True,
@@ -66,10 +66,6 @@ class TokenCounter:
         except (LookupError, TypeError, ValueError):
             return None
         return count if isinstance(count, int) and count > 0 else None
-
-
-def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, ProviderError) and error.kind in ("transient", "throttled")
 
 
 def _advised_wait(state: tenacity.RetryCallState) -> float:

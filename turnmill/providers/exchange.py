@@ -222,3 +222,7 @@ class ProviderError(Exception):
     @property
     def shape(self) -> str:
         return f"{self.status} {_VARYING.sub('#', str(self))}"
+
+
+def may_pass(error: BaseException) -> bool:
+    return isinstance(error, ProviderError) and error.kind in ("transient", "throttled")

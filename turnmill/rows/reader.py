@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -59,6 +60,11 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows
+
+    @property
+    def stem(self) -> str:
+        """Its name, as a part of a batch's."""
+        return re.sub(r"[^\w-]+", "-", self.name).strip("-")[:100]
 
     @property
     def columns(self) -> list[str]:

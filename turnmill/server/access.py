@@ -56,7 +56,7 @@ class Access:
         return cls(token or secrets.token_hex(24), tuple(hosts), generated=not token)
 
     def accepts(self, token: str) -> bool:
-        return token.isascii() and secrets.compare_digest(token, self.token)
+        return same(token, self.token)
 
     def answers_to(self, host: str) -> bool:
         name = re.sub(r":\d+$", "", host.lower())
@@ -151,3 +151,8 @@ class SecureCookies:
 def local(address: str) -> str:
     """The address if it is on this site, or else the front page."""
     return address if _LOCAL.fullmatch(address) else "/"
+
+
+def same(given: str, secret: str) -> bool:
+    """In constant time. `compare_digest` raises on text that is not ASCII."""
+    return given.isascii() and secrets.compare_digest(given, secret)

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import secrets
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from starlette.datastructures import FormData
 from starlette.types import Receive, Scope, Send
 
 from turnmill.errors import TurnmillError
-from turnmill.server.access import local
+from turnmill.server.access import local, same
 from turnmill.server.problems import explain
 from turnmill.server.render import FormDone, Mistake, wants_json
 
@@ -79,7 +78,7 @@ def _check_origin(request: Request, form: FormData) -> None:
     """A form must carry its session's secret, which no other site or port can read."""
     given, secret = str(form.get("csrf", "")), request.session.get("csrf")
     own = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
-    if not (own and secret and given.isascii() and secrets.compare_digest(given, secret)):
+    if not (own and secret and same(given, secret)):
         raise HTTPException(403, "This form is stale, or came from elsewhere. Reload its page.")
 
 

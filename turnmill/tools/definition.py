@@ -88,8 +88,7 @@ class Tool(Generic[P, R]):
         self.idempotent = options.get("idempotent", False)
         self.once_per = once_names(self.name, options, source.arguments)
         self.internal = internal
-        repeatable = self.read_only or self.idempotent
-        self.retries = options.get("retries", DEFAULT_RETRIES if repeatable else 0)
+        self.retries = options.get("retries", DEFAULT_RETRIES if self.repeatable else 0)
         self.timeout = options.get("timeout", 60)
         self.output_limit = options.get("output_limit")
         self.approval = options.get("approval", False)
@@ -123,6 +122,10 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
+
+    @property
+    def repeatable(self) -> bool:
+        return self.read_only or self.idempotent
 
     @property
     def wants_context(self) -> bool:

@@ -2,7 +2,8 @@
 
 from alembic import context
 
-from turnmill.ledger import memory_tables, notice_tables  # noqa: F401  They add to the metadata.
+# These add to the metadata.
+from turnmill.ledger import memory_tables, notice_tables, server_tables  # noqa: F401
 from turnmill.ledger.migrations import VERSION_TABLE
 from turnmill.ledger.tables import metadata
 

@@ -13,7 +13,6 @@ from turnmill.orchestrator.served import ServedBatch
 
 _ASK_AGAIN_AFTER = 0.1
 _RELEASE_INTERVAL = 3.0
-_ANY = 2**63
 
 
 class LeaseEnded(Exception):
@@ -156,7 +155,7 @@ class LocalBudgets:
         money = {served.batch.id: self.left(served) for served in roster}
         limited = (id for id, left in money.items() if left is not None)
         self._once_limited = money.keys() & {*self._once_limited, *limited}
-        budgeted = {id: _ANY if money[id] is None else money[id] for id in self._once_limited}
+        budgeted = {id: money[id] for id in self._once_limited}
         if budgeted and time.monotonic() >= self._release_at:
             self._release_at = time.monotonic() + _RELEASE_INTERVAL
             await self._session.write(schedule.release_affordable, budgeted)

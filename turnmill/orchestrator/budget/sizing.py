@@ -31,6 +31,18 @@ class Resize(Exception):
     """The call has waited so long that a much smaller one, or another route, would be chosen."""
 
 
+@asynccontextmanager
+async def resizable() -> AsyncIterator[asyncio.Timeout]:
+    """A wait that `reschedule(0)` ends with `Resize`."""
+    try:
+        async with asyncio.timeout(None) as wait:
+            yield wait
+    except TimeoutError:
+        if wait.expired():
+            raise Resize from None
+        raise
+
+
 class Sizing:
     """One worker's knowledge of the replies of one member's model."""
 
@@ -77,13 +89,9 @@ class Sizing:
     async def waiting(self, request: Request, turn: int) -> AsyncIterator[None]:
         """Raises `Resize` in place of a wait that is no longer worth finishing."""
         try:
-            async with asyncio.timeout(None) as wait:
+            async with resizable() as wait:
                 self._waiting[wait] = request, turn
                 yield
-        except TimeoutError:
-            if wait.expired():
-                raise Resize from None
-            raise
         finally:
             self._waiting.pop(wait, None)
 

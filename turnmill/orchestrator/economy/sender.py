@@ -25,6 +25,7 @@ from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import Client, ProviderError
 from turnmill.providers.batch_apis import MOST_REQUESTS, batch_api
+from turnmill.providers.exchange import may_pass
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +152,7 @@ class WaveSender:
             failing_for = time.monotonic() - self._failing_since.setdefault(what, time.monotonic())
             absent = never_reached and error.unreachable
             patience = Outage.PATIENCE_IF_NEVER_REACHED if absent else Outage.PATIENCE
-            if error.kind in ("transient", "throttled") and failing_for > patience:
+            if may_pass(error) and failing_for > patience:
                 error.kind = "account"
             raise
         self._failing_since.pop(what, None)

@@ -45,7 +45,7 @@ async def call_tool(
         if held := await _hold(runtime, served, tool, seen, intent):
             return await runtime.commit(served, held)
     take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
-    take.repeatable, take.intent = tool.read_only or tool.idempotent, intent
+    take.repeatable, take.intent = tool.repeatable, intent
     if not (seen and name in served.embedders):
         return await _through_gate(runtime, served, tool, take, seen, crashes)
     async with paying(runtime, served, seen, take) as payment:

@@ -25,8 +25,9 @@ from turnmill.ledger.reports import Attempt
 from turnmill.ledger.traces import Owed, Stories, TracedRun
 from turnmill.ledger.work import Record
 from turnmill.money import usd
+from turnmill.orchestrator.speakers import reply_of
 from turnmill.orchestrator.tracing.identity import RowTrace
-from turnmill.providers import Model, wire_format
+from turnmill.providers import Model
 
 MAX_CONTENT = 8000
 
@@ -112,7 +113,7 @@ class RowSpans:
         times = start, max([start, ran_until, *(each.at for each in events)])
         if record.kind == "infer":
             model, own = Model(record.name), self.trace.span(id, record.started_at)
-            attributes = _chat(model) | _reply(model, record)
+            attributes = _chat(model) | _reply(record)
             name = f"chat {model.id}"
             yield self._span(name, own, parent, times, attributes, None, id, SpanKind.CLIENT)
             return
@@ -174,8 +175,8 @@ def _chat(model: Model) -> Json:
     }
 
 
-def _reply(model: Model, record: Record) -> Json:
-    reply = wire_format(model).parse(record.result)
+def _reply(record: Record) -> Json:
+    reply = reply_of(record)
     attributes: dict[str, Any] = {
         "gen_ai.response.finish_reasons": [reply.stop],
         "turnmill.cost_usd": None if record.cost is None else usd(record.cost),
