@@ -70,7 +70,7 @@ def night(folder: Path, url: str, provider: Simulator, number: int, rows: int) -
     ) as process:
         until(lambda: provider.stats.calls > calls or process.poll() is not None, timeout=3600)
         first_call, peak = time.monotonic() - began, ""
-        if number > 1:
+        if number > 1 and process.returncode is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = f"{int(re.search(r'VmHWM:.*?([0-9]+)', status)[1]) / 1000:.0f}"
     if process.returncode:

@@ -27,7 +27,7 @@ def own_environment():
     """No test sees the developer's keys or ledger, and none leaves settings behind."""
     before = dict(os.environ)
     for name in before:
-        if name.startswith(("TURNMILL_", "ANTHROPIC_", "OPENAI_")):
+        if name.startswith(("TURNMILL_", "ANTHROPIC_", "OPENAI_", "OTEL_")):
             del os.environ[name]
     # With no key, the SDK would fall back on the developer's profile.
     os.environ["ANTHROPIC_CONFIG_DIR"] = os.devnull

@@ -90,6 +90,23 @@ def test_no_password_is_stored_or_printed(stage, postgres_url):
     assert without_secrets("mysql://ann:a@b?c@host/db?password=x") == "mysql://ann@host/db"
 
 
+def test_an_estimate_suggests_its_query_and_not_its_password(stage, postgres_url):
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('shout')")
+    stage.simulate(["A"])
+    url = postgres_url.replace("postgres@", "postgres:s3cret@")
+    printed = stage.cli("estimate", "agent.py", url, "--query", "SELECT 'a' AS prompt").err
+    assert "s3cret" not in printed
+    assert "--query=SELECT" in printed.partition("Next: turnmill run")[2]
+
+
+def test_an_empty_name_is_not_the_current_folder(stage):
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('shout')")
+    stage.write("notes.txt", "private")
+    assert "name is empty" in stage.cli("submit", "agent.py", "", expect=2).err
+    with pytest.raises(InputError, match="name is empty"):
+        read_rows("", ["prompt"])
+
+
 @pytest.mark.parametrize(
     ("source", "query", "message"),
     [

@@ -63,6 +63,10 @@ def test_labels_gaps_and_dates_survive():
     assert seen([np.int64(1), np.float32(0.5), ip_network("10.0.0.0/8")]) == [1, 0.5, "10.0.0.0/8"]
 
 
+def test_a_numpy_object_that_is_no_array_arrives_as_text():
+    assert seen({"amount": np.dtype("f8")}) == {"amount": "float64"}
+
+
 def test_a_frame_inside_a_model_arrives_whole():
     class Report(BaseModel):
         model_config = ConfigDict(arbitrary_types_allowed=True)

@@ -12,6 +12,7 @@ from turnmill.agents.prompts import as_text
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.tools import Tool, ToolContext, ToolResult
+from turnmill.tools.signatures import is_async
 
 Point = Literal["input", "call", "result", "output"]
 Points = Point | Collection[Point]
@@ -142,7 +143,7 @@ class _Function(Guardrail):
             return record(await verdict)
 
         check = Tool(
-            awaited if inspect.iscoroutinefunction(self._function) else plain,
+            awaited if is_async(self._function) else plain,
             name=self.name,
             description="A check.",
             internal=True,

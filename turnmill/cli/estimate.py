@@ -1,7 +1,6 @@
 """The command that says what a batch will take."""
 
 import math
-import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from turnmill.api.extrapolation import Range
 
 commands = typer.Typer()
-_NAME_THE_ROWS = ("name", "limit", "encoding", "sheet")
+_NAME_THE_ROWS = ("name", "limit", "encoding", "sheet", "query")
 
 
 @commands.command()
@@ -46,6 +45,7 @@ def estimate(
 ) -> None:
     """Predict cost and duration from a random pilot, whose work the real run keeps."""
     from turnmill.api.estimates import pilot_and_predict
+    from turnmill.cli.advice import repeated
     from turnmill.cli.terminal import plain, report, report_json, say
     from turnmill.durations import roughly
     from turnmill.money import money
@@ -70,7 +70,7 @@ def estimate(
     report(plain("\n".join([*lines, *found.notes])))
     same = [f"--{k}={v}" for k, v in options.items() if v and k in _NAME_THE_ROWS]
     same += [f"--key={column}" for column in key or ()]
-    say(f"Next: turnmill run {shlex.join([agent, str(input), *same])} -o results.csv{budget_hint}")
+    say(f"Next: {repeated(['run', agent, input, *same])} -o results.csv{budget_hint}")
 
 
 def _cascade_lines(found: "CascadeEstimate") -> Iterator[str]:

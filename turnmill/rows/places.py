@@ -27,6 +27,8 @@ def is_path(place: str) -> bool:
 def pin(place: str | os.PathLike[str]) -> str:
     """The same place, whichever folder a tool or an agent's file changes to later."""
     place = os.fspath(place)
+    if not place:
+        raise InputError("The file's name is empty. For the current folder, give a dot.")
     if is_path(place):
         return str(Path(os.path.expanduser(place)).absolute())  # noqa: PTH111  Path's raises on ~x.
     if place.lower().startswith(("http://", "https://", "ftp://", "file://")):

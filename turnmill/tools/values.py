@@ -155,7 +155,8 @@ class _Walk:
             return None
         if names := getattr(getattr(value, "dtype", None), "names", None):
             return list(value) if value.ndim else {name: value[name] for name in names}
-        if "numpy" in libraries and getattr(getattr(value, "dtype", None), "kind", "") in "Mm":
+        kind = getattr(getattr(value, "dtype", None), "kind", "")
+        if "numpy" in libraries and kind in ("M", "m"):
             value = value.astype(str)  # Nanoseconds would become bare integers.
         for method in ("to_dicts", "to_pylist", "as_py", "tolist", "to_list"):
             if hasattr(type(value), method):
