@@ -1,21 +1,30 @@
 """What is done to one batch after another has taken up its rows."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import turnmill
 from tests.keys.desk import came_as, outputs, script, ticket
+from tests.servers import until
+from turnmill.ledger import batches
 from turnmill.simulator import Hold
 
 ROWS = [ticket(n, f"hello {n}") for n in range(1, 5)]
 PENNILESS = 0.000001
 
 
-def with_a_call_out(desk, agent, **options):
-    """Monday's one row is in its first model call when Tuesday's export brings it again."""
+def is_cancelled(batch):
+    return batch.deployment.database.read(batches.get, batch.id).state == "cancelled"
+
+
+def with_a_call_out(desk, agent, turn=0, **options):
+    """Monday's one row is in a model call when Tuesday's export brings it again."""
     hold, rows = Hold(), [ticket(1, "refund A 20")]
 
     async def slow(conversation):
-        await hold
+        if conversation.turn == turn:
+            await hold
         return script(conversation)
 
     desk.provider.script = slow
@@ -40,13 +49,72 @@ def test_a_followed_rows_held_call_is_the_newer_batchs_to_decide(ledger, desk):
 
 
 @pytest.mark.parametrize("end", ["cancel", "delete"])
-def test_ending_the_older_batch_ends_no_row_of_the_newer(ledger, desk, end):
+def test_ending_the_older_batch_costs_a_row_of_the_newer_no_call(ledger, desk, end):
+    monday, tuesday, hold = with_a_call_out(desk, desk.agent(), turn=1)
+    with ThreadPoolExecutor(1) as thread:
+        ending = thread.submit(getattr(turnmill.find("monday"), end))
+        until(lambda: ending.done() or is_cancelled(monday))
+        assert tuesday.status().state == "running"
+        hold.release()
+    ending.result()
+    assert tuesday.wait(60).rows["succeeded"] == 1
+    assert (desk.refunds, desk.provider.stats.calls) == ([("A", 20)], 2)
+    monday.stop()
+
+
+def test_a_row_that_outlasts_its_cancelled_batch_goes_on_in_the_newer(ledger, desk):
     monday, tuesday, hold = with_a_call_out(desk, desk.agent())
-    getattr(turnmill.find("monday"), end)()
+    monday.cancel()
     hold.release()
     assert tuesday.wait(60).rows["succeeded"] == 1
+    assert (desk.refunds, desk.provider.stats.calls) == ([("A", 20)], 2)
+    monday.stop()
+
+
+def test_a_deletion_that_cannot_wait_costs_only_the_call_that_is_out(ledger, desk, monkeypatch):
+    monkeypatch.setattr("turnmill.ledger.control._SETTLES_WITHIN", 0)
+    monday, tuesday, hold = with_a_call_out(desk, desk.agent(), turn=1)
+    turnmill.find("monday").delete()
+    hold.release()
+    assert tuesday.wait(60).rows["succeeded"] == 1
+    assert [each.turn for each in desk.provider.requests] == [0, 1, 1]
     assert desk.refunds == [("A", 20)]
     monday.stop()
+
+
+def test_cancelling_the_older_batchs_wave_keeps_the_turns_before_it(desk, monkeypatch):
+    monkeypatch.setattr("turnmill.orchestrator.economy.sender._QUIET_FOR", 0.05)
+    monday, tuesday, hold = with_a_call_out(desk, desk.agent(), turn=1, economy=True)
+    monday.cancel()
+    hold.release()
+    assert tuesday.wait(60).rows["succeeded"] == 1
+    assert [each.turn for each in desk.provider.requests].count(0) == 1
+    monday.stop()
+
+
+@pytest.mark.parametrize("first", ["nothing", "cancel"])
+def test_cancelling_the_newer_batch_stops_the_row_that_it_follows(ledger, desk, first):
+    monday, tuesday, hold = with_a_call_out(desk, desk.agent())
+    if first == "cancel":
+        monday.cancel()
+    tuesday.cancel()
+    assert tuesday.retry().still_running == 1
+    hold.release()
+    assert (monday.wait(60).rows["cancelled"], desk.refunds) == (1, [])
+    assert tuesday.retry().rows == 1
+    assert tuesday.wait(60).rows["succeeded"] == 1
+    assert (desk.refunds, desk.provider.stats.calls) == ([("A", 20)], 2)
+
+
+def test_cancelling_one_follower_leaves_the_row_to_a_newer_one(desk):
+    agent = desk.agent()
+    monday, tuesday, hold = with_a_call_out(desk, agent)
+    wednesday = turnmill.submit(agent, [ticket(1, "refund A 20")], name="wednesday")
+    tuesday.cancel()
+    hold.release()
+    assert wednesday.wait(60).rows["succeeded"] == 1
+    assert desk.provider.stats.calls == 2
+    monday.stop(), tuesday.stop()
 
 
 @pytest.mark.parametrize("key", ["id", None])

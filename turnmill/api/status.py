@@ -138,7 +138,7 @@ class Progress:
                 (each.running and self.alive) or moves(each, whole=each.batch.id > self.batch.id)
                 for each in self.siblings
             )
-            return "running" if any(moving) or handover.can_move(self._tx, self.batch) else state
+            return "running" if any(moving) or handover.is_coming(self._tx, self.batch) else state
         return state
 
     @cached_property

@@ -342,5 +342,5 @@ class _Submission:
 def _retire(tx: Transaction, old: StoredBatch, stop: bool) -> None:
     """The old batch becomes an older copy, under another name."""
     if stop and tallies.totals(tx, [old.id])[old.id].ended < old.total:
-        control.cancel(tx, old.id)
+        handover.cancel(tx, old.id)
     batches.amend(tx, old.id, name=f"{old.name}~{old.id}")

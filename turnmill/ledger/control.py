@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Container
 
 from msgspec import structs
 from sqlalchemy import select, update
@@ -19,7 +19,7 @@ from turnmill.ledger.transaction import Transaction, among, columns, within
 from turnmill.ledger.work import LAST_CHANCE, End, StoredStep
 
 _SETTLES_WITHIN = 120.0
-_CANCELLED = End(None, "cancelled", "The batch was cancelled.")
+CANCELLED = End(None, "cancelled", "The batch was cancelled.")
 
 
 def pause(tx: Transaction, id: int, why: Pause) -> None:
@@ -98,11 +98,14 @@ def _redo_row(
     report.rows += 1
 
 
-def settle(database: Database, id: int) -> None:
+def settle(
+    database: Database, id: int, matters: Callable[[Transaction, int], object] = streaks.to_redo
+) -> None:
     """Have a stopped batch's steps come to rest, so that their rows can be taken up again.
 
     With no worker alive, nobody else would recover the steps of one that died. And a row cannot go
-    back to a failed call while a later step of it is under way.
+    back to a failed call while a later step of it is under way. Steps under way are waited for
+    only while that `matters`.
     """
     deadline = time.monotonic() + _SETTLES_WITHIN
     while database.read(batches.get, id).state in ("paused", "cancelled"):
@@ -110,28 +113,31 @@ def settle(database: Database, id: int) -> None:
             running = within(steps.c.id, ids.batch_range(id)), steps.c.state == "running"
             owners = set(tx.scalars(select(steps.c.owner).where(*running).distinct()))
             workers = [w for w in leases.list_workers(tx, database) if w.id in owners]
-            to_redo = streaks.to_redo(tx, id)
+            waits = matters(tx, id)
         for worker in workers:
             if not worker.alive:
                 database.write(
                     leases.expire_lease, worker.id, only_if_expired=not worker.known_dead
                 )
-        if not (workers and to_redo) or time.monotonic() > deadline:
+        if not (workers and waits) or time.monotonic() > deadline:
             return
         time.sleep(0.1)
 
 
-def cancel(tx: Transaction, id: int) -> None:
-    """End every open run. A step that is running still records its result and its cost."""
+def cancel(tx: Transaction, id: int, spared: Container[int] = ()) -> None:
+    """End the open runs of all rows but the `spared`.
+
+    A step that is running still records its result and its cost.
+    """
     batches.get(tx, id, lock=True)
     batches.amend(tx, id, state="cancelled", pause=None)
     live = select(steps.c.id).where(within(steps.c.id, ids.batch_range(id)))
     # Every open run has a live step, and no run gains a step or a child while its root is locked.
     Change(tx, {ids.root_of(step) for step in tx.scalars(live)})
-    _end_runs(tx, tx.scalars(live))
+    _end_runs(tx, [step for step in tx.scalars(live) if ids.row_key_of(step) not in spared])
     followed = select(rows.c.home).where(IS_FOLLOWING)
     homes = followed.where(within(rows.c.home, ids.key_range(id))).distinct()
-    call_off(tx, tx.scalars(homes), _CANCELLED)
+    call_off(tx, [home for home in tx.scalars(homes) if home not in spared], CANCELLED)
     for wave in waves.of_batch(tx, id):
         waves.write_off(tx, wave)
 
@@ -150,7 +156,7 @@ def call_off(tx: Transaction, keys: Collection[int], end: End) -> None:
     _end_runs(tx, id_sql.below(tx, steps.c.id, started), end)
 
 
-def _end_runs(tx: Transaction, step_ids: list[str], end: End = _CANCELLED) -> None:
+def _end_runs(tx: Transaction, step_ids: list[str], end: End = CANCELLED) -> None:
     """Cancel the runs that these live steps belong to."""
     change = Change(tx, map(ids.run_of, step_ids))
     locked = change.lock_steps(step_ids).values()

@@ -9,7 +9,17 @@ from typing import Any
 
 from sqlalchemy import Column, ColumnElement, delete, select
 
-from turnmill.ledger import batches, caps, control, effects, id_sql, ids, succession, tables
+from turnmill.ledger import (
+    batches,
+    caps,
+    control,
+    effects,
+    handover,
+    id_sql,
+    ids,
+    succession,
+    tables,
+)
 from turnmill.ledger.database import Database
 from turnmill.ledger.tables import latest, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, within
@@ -25,6 +35,7 @@ IS_KEPT = select(_keepers.c.key).where(*_KEPT_BY_ANY, _keepers.c.home == rows.c.
 
 def remove(database: Database, id: int) -> None:
     """If this is cut short, the next deletion of one of the agent's batches finishes it."""
+    control.settle(database, id, handover.is_awaited)
     with database.exclusive(f"agent {database.read(batches.get, id).agent}"):
         _sweep(database, database.write(_doom, id))
 
@@ -55,7 +66,7 @@ def _sweep(database: Database, agent: str) -> None:
 
 def _doom(tx: Transaction, id: int) -> str:
     batch = batches.get(tx, id, lock=True)
-    control.cancel(tx, id)
+    handover.cancel(tx, id, for_good=True)
     # The calls in flight are read from their steps.
     caps.close_month(tx, id)
     tx.execute(delete(steps).where(within(steps.c.id, ids.batch_range(id))))

@@ -6,7 +6,7 @@ holds the agent's lock.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from turnmill.ledger import (
     id_sql,
     ids,
     keys,
+    leases,
     relocation,
     streaks,
     succession,
@@ -31,7 +32,7 @@ from turnmill.ledger.followers import Pointer
 from turnmill.ledger.tables import IS_FOLLOWING, rows, runs, steps
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction, among, columns, within
-from turnmill.ledger.work import End
+from turnmill.ledger.work import End, Wait
 
 _PAGE = 2000
 
@@ -41,6 +42,11 @@ _CALL_IS_OUT = (
     .where((steps.c.state == "running") | (steps.c.reason == "wave"))
     .exists()
 )
+_IN_CANCELLED = (
+    select(tables.batches.c.state)
+    .where(tables.batches.c.id == id_sql.batch_in(rows.c.home))
+    .scalar_subquery()
+) == "cancelled"
 # A retry that was asked of the older batch afterwards is that batch's own work.
 _FOLLOWED = (
     select(rows.c.home, rows.c.key)
@@ -84,17 +90,15 @@ def count_kept(tx: Transaction, kept: Tally, failed: Mapping[int, int]) -> None:
 
 def take_over(tx: Transaction, batch: StoredBatch) -> None:
     """Move here the runs that this batch follows in older ones, as far as they can move."""
-    _take_over(tx, batch, _followed(tx, batch, (0, ids.row_key(batch.id, 0)), math.inf))
+    _take_over(tx, batch, _followed(tx, batch, _before(batch), math.inf))
 
 
 def can_move(tx: Transaction, batch: StoredBatch) -> dict[int, int]:
     """The followed runs whose calls have come back since, as homes and the rows that follow."""
-    if batch.state != "active" or batch.options.rehearsal:
-        return {}
-    older = 0, ids.row_key(batch.id, 0)
-    found = _followed(tx, batch, older, batch.created_at, _FOLLOWED.where(~_CALL_IS_OUT))
+    found = _left_to(tx, batch, _FOLLOWED.where(~_CALL_IS_OUT))
     # Calls that met a dead backend are made again only where they failed.
     waits = {id for id in {*map(ids.batch_of_key, found)} if streaks.to_redo(tx, id)}
+    waits -= {id for id in waits if batches.get(tx, id, deleted=True).state == "cancelled"}
     return {home: key for home, key in found.items() if ids.batch_of_key(home) not in waits}
 
 
@@ -105,18 +109,33 @@ def catch_up(tx: Transaction, id: int) -> None:
         holds.end_rehearsal(tx, id)
 
 
-def cancel(tx: Transaction, id: int) -> None:
-    """Cancel a batch, but for the rows that a newer one is waiting for."""
-    batches.get(tx, id, lock=True)
-    bounds = ids.key_range(id)
-    waiting = select(rows.c.kept_in).where(IS_FOLLOWING, within(rows.c.home, bounds)).distinct()
-    for newer in sorted((other for other in tx.scalars(waiting) if other > id), reverse=True):
-        heir = batches.get(tx, newer, lock=True, deleted=True)
-        if heir.state in ("active", "paused") and not heir.options.rehearsal:
-            _take_over(tx, heir, _followed(tx, heir, bounds, heir.created_at))
-            holds.end_rehearsal(tx, newer)
-            _part_from(tx, heir, _followed(tx, heir, bounds, heir.created_at))
-    control.cancel(tx, id)
+def is_coming(tx: Transaction, batch: StoredBatch) -> bool:
+    """Whether a followed run will come over, with nothing more done in its own batch."""
+    return bool(can_move(tx, batch) or _left_to(tx, batch, _FOLLOWED.where(_IN_CANCELLED)))
+
+
+def cancel(tx: Transaction, id: int, *, for_good: bool = False) -> None:
+    """Cancel a batch with the runs that it follows, but for those that a newer one waits for.
+
+    One of those that has a call out stays open, and moves when the call is back. If the batch goes
+    `for_good`, it moves now, and that call is lost.
+    """
+    batch, bounds = batches.get(tx, id, lock=True), ids.key_range(id)
+    spared: set[int] = set()
+    for heir in _heirs(tx, id, bounds):
+        _give_up_calls(tx, _followed(tx, heir, bounds, heir.created_at), for_good)
+        _take_over(tx, heir, _followed(tx, heir, bounds, heir.created_at))
+        holds.end_rehearsal(tx, heir.id)
+        spared.update(_followed(tx, heir, bounds, heir.created_at))
+    _call_off_followed(tx, batch)
+    control.cancel(tx, id, spared)
+
+
+def is_awaited(tx: Transaction, id: int) -> bool:
+    """Whether another batch follows one of this one's open runs that has a call out."""
+    followed = select(rows.c.key).join_from(rows, runs, runs.c.id == id_sql.root_in(rows.c.home))
+    here = IS_FOLLOWING, within(rows.c.home, ids.key_range(id)), runs.c.state == "open"
+    return bool(tx.all(followed.where(*here, _CALL_IS_OUT).limit(1)))
 
 
 def drop_absent(tx: Transaction, batch: StoredBatch, limited: bool) -> int:
@@ -154,15 +173,49 @@ def _followed(
     return dict(tx.all(query, batch=batch.id, low=homes[0], high=homes[1], before=before))
 
 
-def _part_from(tx: Transaction, batch: StoredBatch, moves: Mapping[int, int]) -> None:
-    """Start again the rows whose followed runs cannot move, and are about to be cancelled."""
-    change = Change(tx, map(ids.root_of_key, moves))
-    still_open = {ids.row_key_of(run.id) for run in change.runs.values() if run.state == "open"}
-    moves = {home: key for home, key in moves.items() if home in still_open}
-    for key in moves.values():
-        change.tally(ids.root_of_key(key)).following -= 1
-    relocation.start_anew(change, batch, {key: home for home, key in moves.items()})
-    relocation.redirect(tx, batch, moves)
+def _left_to(tx: Transaction, batch: StoredBatch, query: Any) -> dict[int, int]:
+    """The runs in older batches that this one is to take over, if it is going on."""
+    if batch.state != "active" or batch.options.rehearsal:
+        return {}
+    return _followed(tx, batch, _before(batch), batch.created_at, query)
+
+
+def _before(batch: StoredBatch) -> tuple[int, int]:
+    return 0, ids.row_key(batch.id, 0)
+
+
+def _heirs(tx: Transaction, id: int, homes: tuple[int, int]) -> list[StoredBatch]:
+    """Lock the unfinished batches after this one that follow any of these homes, newest first."""
+    waiting = select(rows.c.kept_in).where(IS_FOLLOWING, within(rows.c.home, homes)).distinct()
+    newer = sorted((other for other in tx.scalars(waiting) if other > id), reverse=True)
+    found = (batches.get(tx, other, lock=True, deleted=True) for other in newer)
+    return [b for b in found if b.state in ("active", "paused") and not b.options.rehearsal]
+
+
+def _give_up_calls(tx: Transaction, homes: Collection[int], running_too: bool) -> None:
+    """Let runs move, though their calls are in waves that are about to be cancelled."""
+    roots = Change(tx, map(ids.root_of_key, homes)).runs
+    live = id_sql.below(tx, steps.c.id, roots)
+    change = Change(tx, map(ids.run_of, live))
+    for step in change.lock_steps(live).values():
+        if step.reason == "wave":
+            change.put_back(step, Wait("due", delay=0))
+        elif step.state == "running" and running_too:
+            leases.crash(change, step)
+    change.write()
+
+
+def _call_off_followed(tx: Transaction, batch: StoredBatch) -> None:
+    """End the runs that would be this batch's own by now, had they no call out."""
+    if batch.options.rehearsal:
+        return
+    older = _before(batch)
+    if homes := set(_followed(tx, batch, older, batch.created_at)):
+        for heir in _heirs(tx, batch.id, older):
+            homes -= _followed(tx, heir, older, heir.created_at).keys()
+        for id in sorted({*map(ids.batch_of_key, homes)}):
+            batches.get(tx, id, lock=True, deleted=True)
+        control.call_off(tx, homes, control.CANCELLED)
 
 
 def _link(tx: Transaction, batch: StoredBatch, page: Sequence[_Link], alive: set[int]) -> set[int]:

@@ -164,12 +164,12 @@ def recover(tx: Transaction, lease: str, keep: Container[str]) -> list[str]:
         change = Change(tx, map(ids.run_of, orphans))
         for step in change.lock_steps(orphans).values():
             if (step.state, step.owner) == ("running", lease):
-                _crash(change, step)
+                crash(change, step)
         change.write()
     return orphans
 
 
-def _crash(change: Change, step: StoredStep) -> None:
+def crash(change: Change, step: StoredStep) -> None:
     step.crashes += 1
     change.tally(step.id, step.owner).lost += step.reserved
     note = codec.dumps("Its worker stopped during this attempt.")

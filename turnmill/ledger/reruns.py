@@ -10,6 +10,7 @@ from turnmill.ledger import (
     batches,
     control,
     followers,
+    id_sql,
     ids,
     keys,
     relocation,
@@ -20,7 +21,7 @@ from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
 from turnmill.ledger.followers import Pointer
 from turnmill.ledger.retries import Choice, Retried
-from turnmill.ledger.tables import rows, runs
+from turnmill.ledger.tables import rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns
 
 
@@ -60,7 +61,10 @@ def retry(tx: Transaction, id: int, chosen: Sequence[int], choice: Choice) -> Re
     overtaken |= {
         k for k, h in kept.items() if ended[ids.root_of_key(h)].error_kind == "superseded"
     }
-    kept = {key: home for key, home in kept.items() if key not in overtaken}
+    # A run that was cancelled with a call out cannot move before the call is back.
+    out = {*map(ids.row_key_of, id_sql.below(tx, steps.c.id, ended))}
+    busy = {key for key, home in kept.items() if home in out} - overtaken
+    kept = {key: home for key, home in kept.items() if key not in overtaken and key not in busy}
     mine, whole = batches.definition(tx, id), choice.rows is not None and not choice.tool_errors
     others = {ids.batch_of_key(home) for home in kept.values()}
     # A history is bound to the version that began it.
@@ -71,7 +75,7 @@ def retry(tx: Transaction, id: int, chosen: Sequence[int], choice: Choice) -> Re
     _start_afresh(tx, batch, afresh)
     elsewhere = {pointer.key for pointer in pointers} - going_on.keys()
     report = retries.reopen(tx, batch, [key for key in chosen if key not in elsewhere], choice)
-    following = sum(pointer.following for pointer in pointers)
+    following = sum(pointer.following for pointer in pointers) + len(busy)
     report.add(Retried(len(afresh), still_running=following, superseded=len(overtaken)))
     return report
 
