@@ -24,7 +24,7 @@ async def session(database):
 
 def start(session, rows):
     batch = session.database.write(new_batch, rows)
-    rings = session.database.write(schedule.admit, session.lease, batch, rows, rows)
+    rings = session.database.write(schedule.admit, session.lease, {batch: rows}, rows)
     return batch, [ring.id for ring in rings]
 
 

@@ -91,7 +91,7 @@ class Ledger(RuleBasedStateMachine):
         self.leases, self.buried = [new_lease(database), new_lease(database)], set()
         self.held, self.committed, self.latest, self.hold_ids = [], [], {}, set()
         self.spent_permission, self.billed, self.transcript = set(), 0, {}
-        database.write(schedule.admit, self.leases[0], self.batch, 2, ROWS)
+        database.write(schedule.admit, self.leases[0], {self.batch: 2}, ROWS)
         self.look()
 
     def look(self):
@@ -112,7 +112,7 @@ class Ledger(RuleBasedStateMachine):
 
     @rule(window=st.integers(1, ROWS))
     def admit(self, window):
-        rings = self.database.write(schedule.admit, self.leases[0], self.batch, window, ROWS)
+        rings = self.database.write(schedule.admit, self.leases[0], {self.batch: window}, ROWS)
         room = min(window - self.tally.running, ROWS - self.tally.started)
         assert len(rings) == (max(0, room) if self.state == "active" else 0)
 

@@ -86,6 +86,11 @@ def draw(
     return Draw(allowance, _least_left(ceilings))
 
 
+def give_back(tx: Transaction, lease: str, batch_ids: Iterable[int]) -> None:
+    """End a worker's allowances for batches on which it has no call out."""
+    tx.write("update", tallies, [_Allowance(id, lease, 0) for id in sorted(batch_ids)])
+
+
 def set_aside(tx: Transaction, batch: StoredBatch, wave: str, amount: int) -> bool:
     """Give a wave of a locked batch its allowance, if the money is there."""
     _, ceilings = _enter(tx, batch)

@@ -9,7 +9,7 @@ from sqlalchemy import Integer, bindparam, cast, delete, func, select, update
 from turnmill import codec
 from turnmill.ledger import effects, ids, leases, workspaces
 from turnmill.ledger.change import Change
-from turnmill.ledger.tables import attempts, batches, gates, records, rows, runs, steps
+from turnmill.ledger.tables import UNDER_WAY, attempts, batches, gates, records, rows, runs, steps
 from turnmill.ledger.transaction import Transaction, among, columns, pairs
 from turnmill.ledger.work import (
     Bookmark,
@@ -117,7 +117,7 @@ def claim_through_gate(
         return float(next_at - tx.now)
     if at_once:
         calls = steps.c.state == "running", steps.c.name.endswith(f"/{tool}", autoescape=True)
-        if tx.scalar(select(func.count()).where(*calls)) >= at_once:
+        if tx.scalar(select(func.count()).where(UNDER_WAY, *calls)) >= at_once:
             return 0.05
     if per_minute:
         # A caller always comes a little after its time. That much is not held against the next.

@@ -17,7 +17,7 @@ from turnmill.ledger import ids, migrations
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
 from turnmill.ledger.notices import ANY_FOR_ROWS
-from turnmill.ledger.tables import steps, tallies, workers
+from turnmill.ledger.tables import UNDER_WAY, steps, tallies, workers
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Now, Transaction, among
 from turnmill.ledger.work import End, StoredStep, Wait
@@ -26,6 +26,9 @@ from turnmill.tools import ToolResult
 _KNOWN_DEAD = 0
 # Workers give a step up well before this, but not if they die before they get as far as that.
 MOST_CRASHES = 16
+# The batches that share an embedded worker have this many slots between them, unless one asks for
+# more. That bounds the process's connections, however many batches it is given.
+SHARED_SLOTS = 500
 
 MAY_HAVE_GONE_THROUGH = (
     "Its worker stopped during this call, so the call may have gone through. Check, then run it "
@@ -40,7 +43,8 @@ class Offer(Struct):
     agents: dict[str, dict[str, str]]
     tool_queues: list[str] | None  # None is every queue
     concurrency: int
-    only_batch: int | None = None
+    # None is every batch. If it names them, `concurrency` is that of each.
+    batches: frozenset[int] | None = None
     # False where it only sees through the rows that have started.
     admits: bool = True
 
@@ -49,7 +53,16 @@ class Offer(Struct):
         return queue in self.agents and in_queue and self.includes(batch)
 
     def includes(self, batch: int) -> bool:
-        return self.only_batch in (None, batch)
+        return self.batches is None or batch in self.batches
+
+    @property
+    def most_slots(self) -> int:
+        return self.concurrency if self.batches is None else max(self.concurrency, SHARED_SLOTS)
+
+    @property
+    def slots(self) -> int:
+        """How many steps it can hold, of all its batches together."""
+        return min(self.most_slots, self.concurrency * max(1, len(self.batches or ())))
 
 
 class WorkerInfo(Struct):
@@ -60,6 +73,11 @@ class WorkerInfo(Struct):
     known_dead: bool
 
 
+class _Offered(Struct):
+    id: str
+    offer: bytes
+
+
 _STAMP = (
     update(workers)
     .where(workers.c.id == bindparam("lease"))
@@ -67,7 +85,9 @@ _STAMP = (
     .returning(workers.c.seen_at, ANY_FOR_ROWS)
 )
 _WORKERS = select(workers.c.id, workers.c.name, workers.c.offer, workers.c.seen_at, Now())
-_RUNNING = select(steps.c.id).where(steps.c.state == "running", steps.c.owner == bindparam("lease"))
+_RUNNING = select(steps.c.id).where(
+    UNDER_WAY, steps.c.state == "running", steps.c.owner == bindparam("lease")
+)
 
 
 def _lock(folder: Path, lease: str) -> FileLock:
@@ -93,6 +113,10 @@ class Lease:
         if self._lock:
             self._lock.release()
             Path(self._lock.lock_file).unlink(missing_ok=True)
+
+
+def amend_offer(tx: Transaction, lease: str, offer: Offer) -> None:
+    tx.write("update", workers, [_Offered(lease, codec.dumps(offer))])
 
 
 def stamp(tx: Transaction, lease: str, group: int) -> bool:

@@ -1,25 +1,43 @@
 """What starts next: new rows, and steps whose time has come."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, literal_column, or_, select, union, update
 
 from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
+from turnmill.ledger.tables import UNDER_WAY, runs, steps, tallies
 from turnmill.ledger.tables import batches as batch_table
 from turnmill.ledger.tables import rows as row_table
-from turnmill.ledger.tables import runs, steps
-from turnmill.ledger.tallies import Tally, totals
+from turnmill.ledger.tallies import NOBODY, SUMS, Tally, totals
 from turnmill.ledger.timing import redelivery_seconds
-from turnmill.ledger.transaction import Now, Transaction, among, columns, within
-from turnmill.ledger.work import Ring
+from turnmill.ledger.transaction import Now, Transaction, among, columns
+from turnmill.ledger.work import Kind, Reason, Ring
 
 _LONGEST_SILENCE = 300.0
 
-_ACTIVE = batches.BATCHES.where(
-    batch_table.c.state == "active", among(batch_table.c.agent, "agents")
+
+def _waits_for(*reasons: Reason) -> Any:
+    return steps.c.reason.in_([literal_column(f"'{reason}'") for reason in reasons])
+
+
+_IS_ACTIVE = batch_table.c.state == "active"
+_OF_AGENTS = _IS_ACTIVE, among(batch_table.c.agent, "agents")
+_ACTIVE_IDS = select(batch_table.c.id).where(*_OF_AGENTS)
+_WITH_TOTALS = (
+    batches.BATCHES.add_columns(*SUMS)
+    .outerjoin_from(batch_table, tallies, tallies.c.batch_id == batch_table.c.id)
+    .group_by(batch_table.c.id)
+)
+_ACTIVE = _WITH_TOTALS.where(*_OF_AGENTS)
+_CHOSEN = _WITH_TOTALS.where(among(batch_table.c.id, "ids"))
+_LOCK = (
+    batches.BATCHES.where(among(batch_table.c.id, "ids"))
+    .order_by(batch_table.c.id)
+    .with_for_update()
 )
 # A row with a home is answered by another batch's run.
 _NEXT = (
@@ -30,18 +48,53 @@ _NEXT = (
     .limit(bindparam("most"))
 )
 _STARTED = select(runs.c.id).where(among(runs.c.id, "ids"))
+_IS_READY = UNDER_WAY & (steps.c.state == "ready")
+_IS_TIMED = _waits_for("due", "backoff")
+_IS_DUE = steps.c.due_at <= Now()
+_QUEUED = select(steps.c.batch_id, steps.c.tool_queue, steps.c.state).where(_IS_DUE)
+_BACKLOGS = union(_QUEUED.where(_IS_TIMED), _QUEUED.where(_IS_READY)).subquery()
+_STATE = select(batch_table.c.state).where(batch_table.c.id == _BACKLOGS.c.batch_id)
+_ACTIVE_BACKLOGS = select(_BACKLOGS).where(_STATE.scalar_subquery() == "active")
 _DUE = (
     select(*columns(steps, Ring), steps.c.rings)
-    .where(
-        steps.c.due_at <= Now(),
-        among(steps.c.batch_id, "batches"),
-        among(steps.c.tool_queue, "tool_queues"),
-        (steps.c.state == "waiting")
-        | ((steps.c.state == "ready") & among(steps.c.tool_queue, "idle")),
-    )
+    .where(_IS_DUE, among(steps.c.batch_id, "batches"), among(steps.c.tool_queue, "tool_queues"))
     .limit(bindparam("most"))
     .with_for_update(skip_locked=True)
 )
+_WAIT_IS_OVER, _UNANSWERED = _DUE.where(_IS_TIMED), _DUE.where(_IS_READY)
+_MOVING = select(batch_table.c.id).where(
+    among(batch_table.c.id, "ids"),
+    or_(
+        *(
+            # Under a LIMIT it stays a probe of the index for each batch, on any planner.
+            select(steps.c.batch_id)
+            .where(kind, steps.c.batch_id == batch_table.c.id)
+            .limit(literal_column("1"))
+            .scalar_subquery()
+            .is_not(None)
+            for kind in (UNDER_WAY, _waits_for("due", "backoff", "pool", "wave"))
+        )
+    ),
+)
+_READY = select(steps.c.id).where(_IS_READY, among(steps.c.batch_id, "batches"))
+_RING_SOON = (
+    update(steps)
+    .where(steps.c.id.in_(_READY.with_for_update(skip_locked=True)))
+    .values(state="waiting", reason="due", due_at=0, rings=0)
+)
+
+
+class Backlog(Struct):
+    """A queue in which a batch has steps that are due: "waiting" ones, or "ready" for too long."""
+
+    batch_id: int
+    tool_queue: str
+    state: str
+
+
+class _Admitted(Struct):
+    id: int
+    admitted: int
 
 
 class _Rung(Struct):
@@ -58,11 +111,32 @@ class _Deferred(Struct):
     due_at: float
 
 
-def active(tx: Transaction, agents: Collection[str]) -> list[tuple[StoredBatch, Tally]]:
+def active(
+    tx: Transaction, agents: Collection[str], only: Collection[int] | None = None
+) -> list[tuple[StoredBatch, Tally]]:
     """The batches of these agents that have work to do, oldest first, with their totals."""
-    found = sorted(tx.load(StoredBatch, _ACTIVE, agents=agents), key=lambda batch: batch.id)
-    sums = totals(tx, (batch.id for batch in found))
-    return [(batch, sums[batch.id]) for batch in found]
+    found = _with_totals(tx.all(_ACTIVE, agents=agents)) if only is None else chosen(tx, only)
+    return [(b, tally) for b, tally in found if b.state == "active" and b.agent in agents]
+
+
+def active_ids(tx: Transaction, agents: Collection[str]) -> set[int]:
+    return set(tx.scalars(_ACTIVE_IDS, agents=agents))
+
+
+def chosen(tx: Transaction, batch_ids: Collection[int]) -> list[tuple[StoredBatch, Tally]]:
+    """These batches in any state, oldest first, with their totals."""
+    return _with_totals(tx.all(_CHOSEN, ids=batch_ids)) if batch_ids else []
+
+
+def _with_totals(found: Iterable[Any]) -> list[tuple[StoredBatch, Tally]]:
+    width = len(StoredBatch.__struct_fields__)
+    both = ((StoredBatch(*row[:width]), Tally(row[0], NOBODY, *row[width:])) for row in found)
+    return sorted(both, key=lambda pair: pair[0].id)
+
+
+def moving(tx: Transaction, batch_ids: Collection[int]) -> set[int]:
+    """Those of the batches with a step that waits for neither money, a person nor its child."""
+    return set(tx.scalars(_MOVING, ids=batch_ids))
 
 
 def unfinished(tx: Transaction, queues: Collection[str]) -> int:
@@ -73,44 +147,53 @@ def unfinished(tx: Transaction, queues: Collection[str]) -> int:
     return sum(tally.ended < sizes[id] for id, tally in totals(tx, sizes).items())
 
 
-def close_if_done(tx: Transaction, batch_id: int) -> None:
-    """Spare workers from looking at a batch again, until it is extended or retried."""
-    batch = batches.get(tx, batch_id, lock=True)
-    if batch.state == "active" and totals(tx, [batch.id])[batch.id].ended == batch.total:
-        batches.amend(tx, batch.id, state="ended")
+def close_done(tx: Transaction, batch_ids: Collection[int]) -> None:
+    """Spare workers from looking at batches again, until they are extended or retried."""
+    for batch, tally in _lock_active(tx, batch_ids):
+        if tally.ended == batch.total:
+            batches.amend(tx, batch.id, state="ended")
 
 
-def admit(tx: Transaction, worker: str, batch_id: int, window: int, most: int) -> list[Ring]:
-    """Start up to `most` of the next rows, while fewer than `window` are running."""
-    batch = batches.get(tx, batch_id, lock=True)
-    room = min(most, window - totals(tx, [batch.id])[batch.id].running)
-    if batch.state != "active" or room <= 0 or batch.admitted == batch.total:
-        return []
-    bounds = {
-        "after": ids.row_key(batch.id, batch.admitted),
-        "last": ids.row_key(batch.id, batch.total),
-    }
-    numbers = [*map(ids.row_number, tx.scalars(_NEXT, most=room, **bounds))]
-    batches.amend(tx, batch.id, admitted=numbers[-1] if len(numbers) == room else batch.total)
-    return start_rows(tx, worker, batch, numbers)
+def admit(tx: Transaction, worker: str, windows: Mapping[int, int], most: int) -> list[Ring]:
+    """Start up to `most` of each batch's next rows, while fewer than its window are running."""
+    firsts: dict[str, Kind] = {}
+    reached = []
+    for batch, tally in _lock_active(tx, windows):
+        room = min(most, windows[batch.id] - tally.running)
+        if room <= 0 or batch.admitted == batch.total:
+            continue
+        after, last = ids.row_key(batch.id, batch.admitted), ids.row_key(batch.id, batch.total)
+        keys = tx.scalars(_NEXT, most=room, after=after, last=last)
+        reached.append(_Admitted(batch.id, ids.row_number(keys[-1] if len(keys) == room else last)))
+        firsts |= dict.fromkeys(map(ids.root_of_key, keys), batch.first_step)
+    tx.write("update", batch_table, reached)
+    return _start(tx, worker, firsts)
 
 
 def start_rows(tx: Transaction, worker: str, batch: StoredBatch, rows: Iterable[int]) -> list[Ring]:
-    """Start rows, but for those that a pilot has started out of turn. Lock the batch first."""
-    wanted = [ids.root_run(batch.id, row) for row in rows]
-    started = set(tx.scalars(_STARTED, ids=wanted))
+    """Start rows out of turn, as a pilot does. Lock the batch first."""
+    return _start(tx, worker, {ids.root_run(batch.id, row): batch.first_step for row in rows})
+
+
+def _lock_active(tx: Transaction, batch_ids: Collection[int]) -> list[tuple[StoredBatch, Tally]]:
+    locked = tx.load(StoredBatch, _LOCK, ids=batch_ids)
+    sums = totals(tx, batch_ids)
+    return [(batch, sums[batch.id]) for batch in locked if batch.state == "active"]
+
+
+def _start(tx: Transaction, worker: str, firsts: Mapping[str, Kind]) -> list[Ring]:
+    """Start runs, each with its kind of first step, but for those that a pilot has started."""
+    started = set(tx.scalars(_STARTED, ids=firsts)) if firsts else ()
     change = Change(tx, (), worker)
-    for run in wanted:
+    for run, first in firsts.items():
         if run not in started:
-            change.start_run(run, batch.first_step)
+            change.start_run(run, first)
     return change.write()
 
 
-def tool_queues(tx: Transaction, batch_ids: Collection[int]) -> list[tuple[int, str]]:
-    """The tools' own queues that each batch has steps for."""
-    own = among(steps.c.batch_id, "batches"), steps.c.tool_queue != ""
-    query = select(steps.c.batch_id, steps.c.tool_queue).where(*own).distinct()
-    return [(batch, queue) for batch, queue in tx.all(query, batches=batch_ids)]
+def backlogs(tx: Transaction) -> list[Backlog]:
+    """Where `take_due` may find something, in all active batches."""
+    return tx.load(Backlog, _ACTIVE_BACKLOGS)
 
 
 def take_due(
@@ -125,7 +208,9 @@ def take_due(
     A lost message looks like a queued one, so ready steps are rung again only in `idle` tool
     queues, which are empty, and each time after twice as long.
     """
-    due = tx.all(_DUE, batches=batch_ids, tool_queues=tool_queues, idle=idle, most=most)
+    due = [*tx.all(_WAIT_IS_OVER, batches=batch_ids, tool_queues=tool_queues, most=most)]
+    if idle and len(due) < most:
+        due += tx.all(_UNANSWERED, batches=batch_ids, tool_queues=idle, most=most - len(due))
     rung = [_Rung(step.id, tx.now + _patience(step.rings), step.rings + 1) for step in due]
     tx.write("update", steps, rung)
     return [Ring(*step[:-1]) for step in due]
@@ -142,12 +227,10 @@ def defer_redelivery(tx: Transaction, seconds: Mapping[str, float]) -> None:
     tx.write("update", steps, [_Deferred(id, tx.now + seconds[id]) for id in found])
 
 
-def ring_soon(tx: Transaction, batch: int) -> None:
-    """Make a batch's ready steps due, when their messages may have been taken and dropped."""
-    ready = select(steps.c.id).where(within(steps.c.id, ids.batch_range(batch)))
-    ready = ready.where(steps.c.state == "ready").with_for_update(skip_locked=True)
-    due = update(steps).where(steps.c.id.in_(ready))
-    tx.execute(due.values(state="waiting", reason="due", due_at=0, rings=0))
+def ring_soon(tx: Transaction, *batch_ids: int) -> None:
+    """Make batches' ready steps due, when their messages may have been taken and dropped."""
+    if batch_ids:
+        tx.execute(_RING_SOON, batches=batch_ids)
 
 
 def release_affordable(tx: Transaction, money: Mapping[int, int | None]) -> None:
@@ -159,6 +242,6 @@ def release_affordable(tx: Transaction, money: Mapping[int, int | None]) -> None
     found = tx.all(short.where(among(steps.c.batch_id, "batches")), batches=money)
     affordable = [id for id, of, needs in found if (left := money[of]) is None or needs <= left]
     if affordable:
-        chosen = select(steps.c.id).where(among(steps.c.id, "ids"), steps.c.reason == "budget")
-        due = update(steps).where(steps.c.id.in_(chosen.with_for_update(skip_locked=True)))
+        still = select(steps.c.id).where(among(steps.c.id, "ids"), steps.c.reason == "budget")
+        due = update(steps).where(steps.c.id.in_(still.with_for_update(skip_locked=True)))
         tx.execute(due.values(reason="due", due_at=0), ids=affordable)

@@ -65,7 +65,10 @@ class IdentityRow(LedgerModel, table=True):
 
 class BatchRow(LedgerModel, table=True):
     __tablename__ = "turnmill_batches"
-    __table_args__ = ({"sqlite_autoincrement": True},)
+    __table_args__ = (
+        Index("turnmill_batches_state", "state", "agent"),
+        {"sqlite_autoincrement": True},
+    )
     id: int = Field(primary_key=True)
     name: str = Field(unique=True)
     token: str
@@ -216,7 +219,10 @@ class StepRow(LedgerModel, table=True):
     """
 
     __tablename__ = "turnmill_steps"
-    __table_args__ = (some("turnmill_steps_held", "hold_id", where="hold_id IS NOT NULL"),)
+    __table_args__ = (
+        some("turnmill_steps_held", "hold_id", where="hold_id IS NOT NULL"),
+        Index("turnmill_steps_reason", "reason", "batch_id"),
+    )
     id: str = key()
     batch_id: int
     kind: str  # infer, tool, reconcile or child
@@ -475,6 +481,8 @@ aliases = table_of(AliasRow)
 effects = table_of(EffectRow)
 runs = table_of(RunRow)
 steps = table_of(StepRow)
+# Ready or running. With this, a query by state uses an index, and passes over no step that waits.
+UNDER_WAY = steps.c.reason.is_(None)
 records = table_of(RecordRow)
 attempts = table_of(AttemptRow)
 decisions = table_of(DecisionRow)

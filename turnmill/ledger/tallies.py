@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
-from sqlalchemy import BigInteger, cast, func, select
+from sqlalchemy import BigInteger, cast, func, literal_column, select
 
 from turnmill.ledger.tables import steps, tallies
 from turnmill.ledger.transaction import Transaction, among
@@ -80,9 +80,12 @@ def money_left(budget: int | None, spent: int) -> int | None:
     return None if budget is None else budget - spent
 
 
-_SUMS = [cast(func.sum(tallies.c[name]), BigInteger) for name in Tally.__struct_fields__[2:]]
+SUMS = [
+    cast(func.coalesce(func.sum(tallies.c[name]), literal_column("0")), BigInteger)
+    for name in Tally.__struct_fields__[2:]
+]
 _TOTALS = (
-    select(tallies.c.batch_id, *_SUMS)
+    select(tallies.c.batch_id, *SUMS)
     .where(among(tallies.c.batch_id, "batches"))
     .group_by(tallies.c.batch_id)
 )

@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Callable
 
-from turnmill.errors import TurnmillError
-from turnmill.ledger import caps, leases
-from turnmill.ledger.batches import StoredBatch
-from turnmill.ledger.leases import Offer, WorkerInfo
-from turnmill.ledger.tallies import Tally
+from turnmill.ledger import caps, leases, schedule
+from turnmill.ledger.leases import Offer
+from turnmill.ledger.schedule import Backlog
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.alarm import Alarm
-from turnmill.orchestrator.budget.admission import admit
+from turnmill.orchestrator.budget.admission import Admission
 from turnmill.orchestrator.economy.sender import WaveSenders
 from turnmill.orchestrator.recovery.leases import Membership
 from turnmill.orchestrator.recovery.redelivery import Redelivery
 from turnmill.orchestrator.recovery.takeover import Takeover
 from turnmill.orchestrator.runtime import Runtime
+from turnmill.orchestrator.sweep import Reading
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +27,17 @@ _MOST_FAILED_ROUNDS = 20
 
 
 class Housekeeping:
+    """A round with nothing to do is one transaction, which only reads."""
+
     def __init__(
         self, runtime: Runtime, membership: Membership, alarm: Alarm, offer: Offer
     ) -> None:
         self._runtime, self._membership = runtime, membership
         self._alarm, self._offer = alarm, offer
         self._redelivery = Redelivery(runtime.session, runtime.tasks, runtime.roster, membership)
-        self._senders = WaveSenders(runtime)
+        self.senders = WaveSenders(runtime)
         self._takeover = Takeover(runtime.session)
+        self._admission = Admission(runtime, membership)
         self._surveyed: asyncio.Future[None] | None = None
 
     async def run(self) -> None:
@@ -54,45 +56,62 @@ class Housekeeping:
                 await asyncio.sleep(_LEAST_INTERVAL if runtime.tasks else 0)
                 await self._alarm.wait(_BUSY_INTERVAL if runtime.roster else _IDLE_INTERVAL)
         finally:
-            self._senders.stop()
+            self.senders.stop()
 
-    async def look_again(self) -> None:
-        """Wait until the roster has been read from the ledger afresh."""
+    async def look_again(self, batch: int) -> None:
+        """Wait until the roster, the lease and the allowance are as they should be for a batch."""
         if self._surveyed is None:
             self._surveyed = asyncio.get_running_loop().create_future()
+        self._runtime.roster.stir(batch)
         self._alarm.wake()
         await asyncio.shield(self._surveyed)
 
     async def _round(self) -> None:
-        runtime, redelivery = self._runtime, self._redelivery
-        took_up = await self._update_roster()
-        recovered = await self._membership.recover()
-        await redelivery.defer()
-        await runtime.budgets.rebalance(runtime.roster)
-        moved = await self._takeover.catch_up(list(runtime.roster))
-        if self._alarm.take_due() or took_up or recovered or moved:
-            redelivery.scan_soon()
-        if runtime.tasks.draining:
-            return
-        await runtime.roster.adoption.adopt(runtime.roster.strangers, self._membership.peers)
-        await redelivery.ring_due()
-        # A worker for a tool's own queue starts no rows and sends no waves.
-        mine = [s for s in runtime.roster if self._offer.serves(s.batch.id, s.batch.queue)]
-        self._senders.start_for(mine)
-        for served in mine if self._offer.admits else ():
-            with suppress(TurnmillError):  # It has been deleted.
-                await admit(runtime, served, mine, self._membership.capacity_for(served.batch))
-
-    async def _update_roster(self) -> bool:
+        runtime, roster, redelivery = self._runtime, self._runtime.roster, self._redelivery
         surveyed, self._surveyed = self._surveyed, None
         try:
-            self._membership.peers, candidates = await self._runtime.session.read(self._survey)
-            return await self._runtime.roster.update(candidates)
+            if self._alarm.take_due():
+                redelivery.scan_soon()
+            await self._membership.publish()
+            roster.stir(*runtime.tasks.worked_on)
+            runtime.tasks.worked_on.clear()
+            reading, backlogs = await runtime.session.read(
+                self._survey, roster.sweep.plan(), redelivery.wants_scan
+            )
+            took_up = await roster.update(reading)
+            roster.sweep.note(reading)
+            recovered = await self._membership.recover()
+            await runtime.budgets.rebalance(roster, reading.ids)
         finally:
             if surveyed:
                 surveyed.set_result(None)
+        await redelivery.defer()
+        moved = await self._takeover.catch_up(filter(None, map(roster.get, reading.ids)))
+        if runtime.tasks.draining:
+            return
+        await roster.adoption.adopt(roster.strangers, self._membership.peers)
+        if took_up or recovered or moved:
+            backlogs = await runtime.session.read(schedule.backlogs)
+        if backlogs is not None:
+            await redelivery.ring_due(backlogs)
+        await self._start_work(reading.ids)
 
-    def _survey(self, tx: Transaction) -> tuple[list[WorkerInfo], list[tuple[StoredBatch, Tally]]]:
-        database = self._runtime.session.database
+    def _survey(
+        self, tx: Transaction, read: Callable[[Transaction], Reading], scan: bool
+    ) -> tuple[Reading, list[Backlog] | None]:
         self._runtime.budgets.caps_left = caps.left(tx)
-        return leases.list_workers(tx, database), self._runtime.roster.candidates(tx)
+        self._membership.peers = leases.list_workers(tx, self._runtime.session.database)
+        return read(tx), schedule.backlogs(tx) if scan else None
+
+    async def _start_work(self, batch_ids: set[int]) -> None:
+        runtime, mine = self._runtime, []
+        for id in batch_ids:
+            served = None if id in runtime.tasks.stopping else runtime.roster.get(id)
+            # A worker for a tool's own queue starts no rows and sends no waves.
+            if served and self._offer.serves(id, served.batch.queue):
+                mine.append(served)
+            else:
+                self._admission.forget(id)
+        self.senders.start_for(mine)
+        if self._offer.admits:
+            await self._admission.admit(mine)

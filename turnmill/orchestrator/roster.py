@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +14,12 @@ from turnmill.ledger import allowances, batches, control, holds, schedule
 from turnmill.ledger.batches import Pause, StoredBatch
 from turnmill.ledger.leases import Offer
 from turnmill.ledger.session import Session
-from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.broker import Broker, queue_name
 from turnmill.orchestrator.recovery.adoption import Adoption
 from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.sweep import Reading, Sweep
 from turnmill.orchestrator.tasks import LiveTasks
 from turnmill.tools.results import raised
 
@@ -41,12 +41,12 @@ class Roster:
         self._agents, self._offer = agents, offer
         self._served: dict[int, ServedBatch] = {}
         self._left_alone: set[tuple[int, str]] = set()
-        # The active batches of this worker's agents that were begun by other versions of them.
+        # Batches that were each given their own agent, which may have its own limits and headers.
+        self.own_agents: dict[int, AnyAgent[Any]] = {}
+        self.sweep = Sweep({agent.name for agent in agents.values()}, offer)
+        # Of the batches last read, those that were begun by other versions of this worker's agents.
         self.strangers: list[StoredBatch] = []
         self.adoption = Adoption(session, list(agents.values()), offer)
-
-    def __iter__(self) -> Iterator[ServedBatch]:
-        return iter(list(self._served.values()))
 
     def __len__(self) -> int:
         return len(self._served)
@@ -58,24 +58,32 @@ class Roster:
         """False once the batch has been paused, ended or read afresh."""
         return self._served.get(served.batch.id) is served
 
-    def candidates(self, tx: Transaction) -> list[tuple[StoredBatch, Tally]]:
-        active = schedule.active(tx, {agent.name for agent in self._agents.values()})
-        return [(batch, tally) for batch, tally in active if self._offer.includes(batch.id)]
+    def stir(self, *batch_ids: int) -> None:
+        """Have these read in the next round."""
+        self.sweep.stirred.update(batch_ids)
 
-    async def update(self, candidates: Sequence[tuple[StoredBatch, Tally]]) -> bool:
-        """Serve those of the batches that fit this worker's code. True if one of them is new."""
-        self.strangers = [batch for batch, _ in candidates if batch.queue not in self._agents]
-        found, before = {}, dict(self._served)
-        for batch, tally in candidates:
-            # A batch may be deleted at any moment, and the others must not wait for the next round.
-            with suppress(TurnmillError):
-                if served := await self._take_up(batch, tally):
-                    found[batch.id] = served
-        for served in self:
-            if served.batch.id not in found:
+    async def update(self, reading: Reading) -> bool:
+        """Serve those of the batches that fit this worker's code.
+
+        True if one of them is new to it and may have steps already.
+        """
+        active = [(b, tally) for b, tally in reading.active if self._offer.includes(b.id)]
+        self.strangers = [batch for batch, _ in active if batch.queue not in self._agents]
+        if done := [batch.id for batch, tally in active if tally.ended == batch.total]:
+            await self._session.write(schedule.close_done, done)
+        unfinished = {b.id: (b, tally) for b, tally in active if tally.ended != b.total}
+        for id in reading.ids - unfinished.keys():
+            if served := self._served.get(id):
                 self._drop(served)
-        self._served = found
-        return any(before.get(id) is not served for id, served in found.items())
+        new = [batch for batch, _ in unfinished.values() if not await self._goes_on(batch)]
+        new = [batch for batch in new if (batch.id, batch.queue) not in self._left_alone]
+        definitions = await self._session.read(_definitions, new) if new else {}
+        for batch in new:
+            await self._load(batch, definitions[batch.id])
+        for id, (batch, tally) in unfinished.items():
+            if served := self._served.get(id):
+                served.batch, served.tally = batch, tally
+        return any(batch.id in self._served and unfinished[batch.id][1].started for batch in new)
 
     async def pause(self, served: ServedBatch, why: Pause) -> None:
         # A call that began before an earlier pause holds an old one, and must not undo a resume.
@@ -99,40 +107,38 @@ class Roster:
     def _queue(self, served: ServedBatch, tool_queue: str) -> str:
         return queue_name(self._session.database.token, served.batch.queue, tool_queue)
 
-    async def _take_up(self, batch: StoredBatch, tally: Tally) -> ServedBatch | None:
-        session = self._session
-        if tally.ended == batch.total:
-            await session.write(schedule.close_if_done, batch.id)
-            return None
-        served = self._served.get(batch.id)
-        if served and served.batch.queue != batch.queue:
-            served = None  # Other workers took it over while this one went unheard.
-        if served and served.batch.options != batch.options:
+    async def _goes_on(self, batch: StoredBatch) -> bool:
+        """Whether it is served already, and need not be loaded afresh."""
+        session, served = self._session, self._served.get(batch.id)
+        if not served:
+            return False
+        if served.batch.queue != batch.queue:
+            self._drop(served)  # Other workers took it over while this one went unheard.
+        elif served.batch.options != batch.options:
             # It was submitted again, perhaps with other prices, ceilings or addresses.
             self._drop(served)
             await session.flush()
-            if served.batch.options.rehearsal and not batch.options.rehearsal:
-                # This worker may have gone on holding calls until it heard.
-                await session.write(holds.end_rehearsal, batch.id)
-            await session.write(schedule.ring_soon, batch.id)
-            served = None
-        if served := served or await self._load(batch):
-            served.batch, served.tally = batch, tally
-        return served
+            with suppress(TurnmillError):  # It has been deleted.
+                if served.batch.options.rehearsal and not batch.options.rehearsal:
+                    # This worker may have gone on holding calls until it heard.
+                    await session.write(holds.end_rehearsal, batch.id)
+                await session.write(schedule.ring_soon, batch.id)
+        return self.serves(served)
 
-    async def _load(self, batch: StoredBatch) -> ServedBatch | None:
-        if (batch.id, batch.queue) in self._left_alone:
-            return None
+    async def _load(self, batch: StoredBatch, definition: Definition | Exception) -> None:
         try:
-            definition = await self._session.read(batches.definition, batch.id)
+            if isinstance(definition, Exception):
+                raise definition
             if agent := self._agents.get(batch.queue):
                 if definition.priced().tariffs != definition.tariffs:
                     definition = await self._session.write(allowances.freeze_prices, batch.id)
-                return ServedBatch(batch, definition, agent)
+                agent = self.own_agents.get(batch.id, agent)
+                self._served[batch.id] = ServedBatch(batch, definition, agent)
+                return
         except Exception as error:
             why = f"A worker could not load it: {raised(error).text}"
             await self._pause(batch, Pause("worker", why))
-            return None
+            return
         self._left_alone.add((batch.id, batch.queue))
         mine = next(queue for queue, agent in self._agents.items() if agent.name == batch.agent)
         why = "; ".join(misfits(definition.interface, self._offer.agents[mine]))
@@ -142,7 +148,6 @@ class Roster:
         log.log(
             level, "Leaving batch %s alone%s: in this worker's code %s.", batch.name, until, why
         )
-        return None
 
     async def _pause(self, batch: StoredBatch, why: Pause) -> None:
         with suppress(TurnmillError):  # It has been deleted.
@@ -153,3 +158,16 @@ class Roster:
         if self.serves(served):
             del self._served[served.batch.id]
         self._tasks.cancel_parked(served.batch.id)
+
+
+def _definitions(
+    tx: Transaction, wanted: Collection[StoredBatch]
+) -> dict[int, Definition | Exception]:
+    """One that is deleted or cannot be decoded must not keep the others from their work."""
+    found: dict[int, Definition | Exception] = {}
+    for batch in wanted:
+        try:
+            found[batch.id] = batches.definition(tx, batch.id)
+        except (TurnmillError, ValueError, TypeError) as error:
+            found[batch.id] = error
+    return found

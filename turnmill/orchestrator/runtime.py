@@ -21,8 +21,8 @@ class Runtime:
         self, session: Session, tasks: LiveTasks, roster: Roster, alarm: Alarm, observer: Observer
     ) -> None:
         self.session, self.tasks, self.roster, self.observer = session, tasks, roster, observer
-        self.budgets = LocalBudgets(session)
-        self.connections = Connections(session, tasks.concurrency)
+        self.budgets = LocalBudgets(session, tasks)
+        self.connections = Connections(session, tasks.most)
         self.tool_gates = ToolGates(session, tasks)
         self.tracing = None
         if telemetry.is_on():
@@ -33,7 +33,7 @@ class Runtime:
         self._rows_ended = 0
 
     async def claim(self, take: Take) -> Work | None:
-        return None if self.tasks.draining else await self.session.take(take)
+        return await self.session.take(take) if self.tasks.may_start(take.id) else None
 
     async def commit(
         self, served: ServedBatch, commit: Commit, replay: Replay | None = None

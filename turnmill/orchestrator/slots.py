@@ -41,16 +41,25 @@ class Slots:
 
 
 class Share:
-    """Some of the slots, held for the length of an `async with`."""
+    """Some of the slots, held for the length of an `async with`, after the share `within`."""
 
-    def __init__(self, slots: Slots, count: int) -> None:
-        self._slots, self._count = slots, count
+    def __init__(self, slots: Slots, count: int, within: "Share | None" = None) -> None:
+        self._slots, self._count, self._within = slots, count, within
 
     async def take(self) -> None:
-        await self._slots.take(self._count)
+        if self._within:
+            await self._within.take()
+        try:
+            await self._slots.take(self._count)
+        except asyncio.CancelledError:
+            if self._within:
+                self._within.give()
+            raise
 
     def give(self) -> None:
         self._slots.give(self._count)
+        if self._within:
+            self._within.give()
 
     __aenter__ = take
 

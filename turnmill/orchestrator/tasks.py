@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from turnmill.ledger import ids
+from turnmill.ledger.leases import Offer
 from turnmill.orchestrator.retries import APART_AFTER
 from turnmill.orchestrator.slots import Share, Slots
 
 _LULL = 0.01
+_TIME_TO_UNWIND = 1.0
 
 
 @dataclass(slots=True)
@@ -22,21 +24,33 @@ class Parked:
     deferred_until: float = 0
 
 
+@dataclass(slots=True)
+class _OfBatch:
+    """A batch's part of the tasks. It has a `slot` of its own where it may not take them all."""
+
+    slot: Share | None
+    count: int = 0
+    lull: asyncio.TimerHandle | None = None
+
+
 class LiveTasks:
-    """Tasks by their step's id. `on_room` is told when more fit, `on_idle` when none is left."""
+    """Tasks by their step's id. `on_room` is told when more fit, `on_idle` of an idle batch."""
 
     def __init__(
-        self, concurrency: int, on_room: Callable[[], None], on_idle: Callable[[], None]
+        self, offer: Offer, on_room: Callable[[], None], on_idle: Callable[[int], None]
     ) -> None:
-        self.concurrency = concurrency
+        self.most = offer.most_slots
         self.parked: dict[str, Parked] = {}
         self.draining = False
+        # The batches that are being drained while the others go on.
+        self.stopping: set[int] = set()
+        # The batches whose tasks have ended since housekeeping last took this set.
+        self.worked_on: set[int] = set()
         self.idle = asyncio.Event()
-        self._on_room, self._on_idle = on_room, on_idle
+        self._offer, self._on_room, self._on_idle = offer, on_room, on_idle
         self._tasks: dict[str, asyncio.Task[object]] = {}
-        slots = Slots(concurrency)
-        self._one_slot, self._all_slots = Share(slots, 1), Share(slots, concurrency)
-        self._lull: asyncio.TimerHandle | None = None
+        self._batches: dict[int, _OfBatch] = {}
+        self._slots = Slots(self.most)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -45,7 +59,18 @@ class LiveTasks:
         return step in self._tasks
 
     def any_of(self, batch: int) -> bool:
-        return any(ids.batch_of(step) == batch for step in self._tasks)
+        return batch in self._batches and self._batches[batch].count > 0
+
+    def busy_batches(self) -> set[int]:
+        """Those with a task that is not parked."""
+        return {ids.batch_of(step) for step in self._tasks if step not in self.parked}
+
+    def may_start(self, step: str) -> bool:
+        return not (self.draining or (self.stopping and ids.batch_of(step) in self.stopping))
+
+    @property
+    def concurrency(self) -> int:
+        return self._offer.slots
 
     @property
     def capacity(self) -> int:
@@ -56,24 +81,34 @@ class LiveTasks:
 
     def enter(self, step: str) -> bool:
         """Count the current task as this step's, unless the step has one or a drain has begun."""
-        task = asyncio.current_task()
-        if step in self._tasks or self.draining or not task:
+        task, batch, each = asyncio.current_task(), ids.batch_of(step), self._offer.concurrency
+        wanted = self.may_start(step) and self._offer.includes(batch)
+        if step in self._tasks or not wanted or not task:
             return False
         self._tasks[step] = task
         self.idle.clear()
-        if self._lull:
-            self._lull.cancel()
+        if not (own := self._batches.get(batch)):
+            slot = Share(Slots(each), 1) if each < self.most else None
+            own = self._batches[batch] = _OfBatch(slot)
+        own.count += 1
+        if own.lull:
+            own.lull.cancel()
+            own.lull = None
         return True
 
     def leave(self, step: str) -> None:
         del self._tasks[step]
-        if not self._tasks:
+        own = self._batches[batch := ids.batch_of(step)]
+        self.worked_on.add(batch)
+        own.count -= 1
+        if not own.count:
             # A lone run leaves a gap between each step and the next, which is not idleness.
-            self._lull = asyncio.get_running_loop().call_later(_LULL, self._fall_idle)
+            own.lull = asyncio.get_running_loop().call_later(_LULL, self._fall_idle, batch)
 
-    def slot(self, crashes: int = 0) -> Share:
+    def slot(self, step: str, crashes: int = 0) -> Share:
         """A step that may be what kills workers gets the process to itself."""
-        return self._all_slots if crashes >= APART_AFTER else self._one_slot
+        count = self.most if crashes >= APART_AFTER else 1
+        return Share(self._slots, count, self._batches[ids.batch_of(step)].slot)
 
     @contextmanager
     def parking(self, step: str, for_batch: bool = False) -> Iterator[None]:
@@ -81,7 +116,7 @@ class LiveTasks:
 
         A task that waits `for_batch` to be read from the ledger holds no place in any line.
         """
-        if self.draining:
+        if not self.may_start(step):
             raise asyncio.CancelledError
         self.parked[step] = Parked(time.monotonic(), for_batch)
         self._on_room()
@@ -92,7 +127,7 @@ class LiveTasks:
 
     def cancel_parked(self, batch: int) -> None:
         """Have a batch's tasks give up their places in line for money and quota."""
-        for step, parked in self.parked.items():
+        for step, parked in self.parked.items() if self.any_of(batch) else ():
             if not parked.for_batch and ids.batch_of(step) == batch:
                 self._tasks[step].cancel()
 
@@ -104,10 +139,26 @@ class LiveTasks:
         while self._tasks:
             await self.idle.wait()
 
+    async def drain_batch(self, batch: int, grace: float) -> int:
+        """Like `drain`, for one of those that are `stopping`. Returns how many it gave up on."""
+        if not self.any_of(batch):
+            return 0
+        own = {step: task for step, task in self._tasks.items() if ids.batch_of(step) == batch}
+        for step in own.keys() & self.parked.keys():
+            own[step].cancel()
+        _, late = await asyncio.wait(own.values(), timeout=grace)
+        for task in late:
+            task.cancel()
+        if late:
+            await asyncio.wait(late, timeout=_TIME_TO_UNWIND)
+        return len(late)
+
     def cancel_all(self) -> None:
         for task in self._tasks.values():
             task.cancel()
 
-    def _fall_idle(self) -> None:
-        self._on_idle()
-        self.idle.set()
+    def _fall_idle(self, batch: int) -> None:
+        del self._batches[batch]
+        self._on_idle(batch)
+        if not self._tasks:
+            self.idle.set()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,12 +36,11 @@ def offer_of(
     agents: Sequence[AnyAgent[Any]],
     concurrency: int,
     tool_queues: Sequence[str] | None,
-    only_batch: int | None = None,
 ) -> Offer:
     definitions = [Definition.of(agent) for agent in agents]
     interfaces = {definition.queue: definition.interface for definition in definitions}
     queues = None if tool_queues is None else list(tool_queues)
-    return Offer(interfaces, queues, concurrency, only_batch)
+    return Offer(interfaces, queues, concurrency)
 
 
 def queues_of(database: Database, offer: Offer) -> list[str]:
@@ -64,9 +63,11 @@ class Worker:
         name: str,
         process: str,
         observer: Observer,
+        on_idle: Callable[[int], None] = lambda batch: None,
     ) -> None:
-        alarm = Alarm()
-        self.tasks = tasks = LiveTasks(offer.concurrency, broker.notice_room, alarm.wake)
+        self._alarm = alarm = Alarm()
+        self._offer, self._on_idle = offer, on_idle
+        self.tasks = tasks = LiveTasks(offer, broker.notice_room, self._fall_idle)
         self.session = session = Session(
             database, lambda rings: roster.ring(rings), tasks, observer.group_committed
         )
@@ -78,15 +79,46 @@ class Worker:
         self._housekeeping = Housekeeping(self._runtime, self._membership, alarm, offer)
 
     async def start(self) -> None:
-        await lifespan.enter(self)
-        # Importing an SDK takes seconds, which must not pass between a claim and its call.
-        for _, member in (pair for agent in self._agents for pair in agent.walk()):
-            for model in member.setup.models if member.setup else ():
-                self._runtime.connections.open(model)
+        await self._prepare(self._agents)
         await self._membership.join()
         if self._runtime.tracing:
             self._runtime.tracing.start()
         self.housekeeping = asyncio.create_task(self._housekeeping.run())
+
+    async def take_on(self, batch: int, agent: AnyAgent[Any]) -> None:
+        """Add a batch to an offer that names its batches. The `agent` must fit the offer."""
+        await self._prepare([agent])
+        self._runtime.roster.own_agents[batch] = agent
+        self._offer.batches = frozenset({batch}).union(self._offer.batches or ())
+        self._runtime.roster.stir(batch)
+        self._alarm.wake()
+
+    async def give_up(self, batch: int, grace: float) -> None:
+        """Like `stop`, for one batch that was taken on. The others go on."""
+        self.tasks.stopping.add(batch)
+        self._housekeeping.senders.stop_for(batch)
+        if late := await self.tasks.drain_batch(batch, grace):
+            log.warning("Giving up on %d steps that are still under way.", late)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.session.flush(), _TIME_TO_LEAVE)
+            self._membership.audit_soon()
+        self._offer.batches = (self._offer.batches or frozenset()) - {batch}
+        self.tasks.stopping.discard(batch)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIME_TO_LEAVE):
+                await self._housekeeping.look_again(batch)
+        self._runtime.roster.own_agents.pop(batch, None)
+
+    async def _prepare(self, agents: Sequence[AnyAgent[Any]]) -> None:
+        await lifespan.enter(self)
+        # Importing an SDK takes seconds, which must not pass between a claim and its call.
+        for _, member in (pair for agent in agents for pair in agent.walk()):
+            for model in member.setup.models if member.setup else ():
+                self._runtime.connections.open(model)
+
+    def _fall_idle(self, batch: int) -> None:
+        self._alarm.wake()
+        self._on_idle(batch)
 
     async def perform(self, kind: str, id: str, name: str = "", crashes: int = 0) -> str:
         """Do one step if it can be claimed. An `id` that is only a batch's says: look at it."""
@@ -112,7 +144,7 @@ class Worker:
         runtime, batch, is_step = self._runtime, ids.batch_of(id), bool(ids.run_of(id))
         if not is_step or not runtime.roster.get(batch):
             with self.tasks.parking(id, for_batch=True):
-                await self._housekeeping.look_again()
+                await self._housekeeping.look_again(batch)
         if not is_step or not (served := runtime.roster.get(batch)):
             return False
         if kind == "infer":

@@ -93,8 +93,8 @@ class EmbeddedWorker:
         with _starting:
             self._intake, self._mailbox, self._consumer_ended = _host(os.getpid())
         self._database, self._agents, self._is_settled = database, agents, is_settled
-        self._offer = offer_of(agents, concurrency, None, batch)
-        self._offer.admits = admits
+        self._offer = offer_of(agents, concurrency, None)
+        self._offer.admits, self._offer.batches = admits, frozenset({batch})
         self._stopping = asyncio.Event()
         self.ended: Future[None] = asyncio.run_coroutine_threadsafe(self._work(), self._intake.loop)
         atexit.register(self.stop)

@@ -152,7 +152,7 @@ class Notifier:
             database.write(notices.tell, seen, told, watched, event)
         if status.state == "finished" and progress.batch.state == "active":
             # Only then can it go unwatched: whatever opens a closed batch has it watched again.
-            database.write(schedule.close_if_done, seen.batch_id)
+            database.write(schedule.close_done, [seen.batch_id])
         return not status.settled
 
     def _send(self, subscription: Subscription, early: bool = False) -> None:

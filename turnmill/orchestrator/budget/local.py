@@ -4,12 +4,14 @@ import asyncio
 import heapq
 import itertools
 import time
+from collections.abc import Iterable
 
 from turnmill.errors import TurnmillError
 from turnmill.ledger import allowances, caps, schedule
 from turnmill.ledger.session import Session
 from turnmill.orchestrator.roster import Roster
 from turnmill.orchestrator.served import ServedBatch
+from turnmill.orchestrator.tasks import LiveTasks
 
 _ASK_AGAIN_AFTER = 0.1
 _RELEASE_INTERVAL = 3.0
@@ -22,9 +24,10 @@ class LeaseEnded(Exception):
 class LocalBudget:
     """Keeps `used + reserved <= allowance`, where the ledger's allowance is never the smaller."""
 
-    def __init__(self, session: Session, batch: int) -> None:
+    def __init__(self, session: Session, batch: int, used: int = 0) -> None:
         self.lease = session.lease
-        self.used = self.reserved = self.allowance = 0
+        self.used = self.allowance = used
+        self.reserved = 0
         self._session, self._batch = session, batch
         self._waiters: list[tuple[int, int, int, asyncio.Future[bool]]] = []
         self._arrivals = itertools.count()
@@ -125,14 +128,17 @@ class LocalBudget:
 class LocalBudgets:
     """One for each batch that this worker has spent on under its present lease."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, tasks: LiveTasks) -> None:
+        self._session, self._tasks = session, tasks
         self._budgets: dict[int, LocalBudget] = {}
+        # What it has used of those that it serves no more. They may come back.
+        self._used: dict[int, int] = {}
         self._lease = session.lease
         self._release_at = 0.0
         # What each monthly cap leaves, by agent, as housekeeping last read it.
         self.caps_left: dict[str, int] = {}
         self._once_limited: set[int] = set()
+        self._to_release: dict[int, int | None] = {}
 
     def left(self, served: ServedBatch) -> int | None:
         """What the tightest of a batch's ceilings leaves, or None if it has none."""
@@ -143,24 +149,39 @@ class LocalBudgets:
     def of(self, batch: int) -> LocalBudget:
         self._follow_lease()
         if batch not in self._budgets:
-            self._budgets[batch] = LocalBudget(self._session, batch)
+            self._budgets[batch] = LocalBudget(self._session, batch, self._used.pop(batch, 0))
         return self._budgets[batch]
 
-    async def rebalance(self, roster: Roster) -> None:
+    async def rebalance(self, roster: Roster, batch_ids: Iterable[int]) -> None:
         """Return what other workers may need, and wake the calls that money has come free for."""
         self._follow_lease()
-        for batch, budget in self._budgets.items():
-            budget.return_surplus(self.left(served) if (served := roster.get(batch)) else 0)
-        # A call may have been put back for want of money just as its ceiling was raised or lifted.
-        money = {served.batch.id: self.left(served) for served in roster}
-        limited = (id for id, left in money.items() if left is not None)
-        self._once_limited = money.keys() & {*self._once_limited, *limited}
-        budgeted = {id: money[id] for id in self._once_limited}
-        if budgeted and time.monotonic() >= self._release_at:
+        done = []
+        for id in batch_ids:
+            served, budget = roster.get(id), self._budgets.get(id)
+            left = self.left(served) if served else 0
+            if budget and (served or budget.reserved or self._tasks.any_of(id)):
+                budget.return_surplus(left)
+            elif budget:
+                self._budgets.pop(id).close()
+                self._used[id] = budget.used
+                done.append(id)
+            # A call may have been put back for want of money just as its ceiling was lifted.
+            if served and (left is not None or id in self._once_limited):
+                self._once_limited.add(id)
+                self._to_release[id] = left
+            else:
+                self._once_limited.discard(id)
+                self._to_release.pop(id, None)
+        if done:
+            # No draw can cross this, since the roster takes up no batch until the next round.
+            await self._session.write(allowances.give_back, self._lease, done)
+        if self._to_release and time.monotonic() >= self._release_at:
             self._release_at = time.monotonic() + _RELEASE_INTERVAL
-            await self._session.write(schedule.release_affordable, budgeted)
+            money, self._to_release = self._to_release, {}
+            await self._session.write(schedule.release_affordable, money)
 
     def close(self) -> None:
+        self._used.clear()
         while self._budgets:
             self._budgets.popitem()[1].close()
 

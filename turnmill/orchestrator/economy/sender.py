@@ -182,6 +182,10 @@ class WaveSenders:
                 sender = WaveSender(self._runtime, served)
                 self._tasks[served.batch.id] = asyncio.create_task(sender.run())
 
+    def stop_for(self, batch: int) -> None:
+        if task := self._tasks.get(batch):
+            task.cancel()
+
     def stop(self) -> None:
         for task in self._tasks.values():
             task.cancel()

@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterable
+
+from msgspec import structs
 
 from turnmill.ledger import leases, schedule
 from turnmill.ledger.batches import StoredBatch
@@ -26,13 +29,23 @@ class Membership:
         self._session, self._tasks = session, tasks
         self._offer, self._name, self._process = offer, name, process
         self._lease: Lease | None = None
+        self._published = offer.batches
         self._audit_at = time.monotonic() + _AUDIT_INTERVAL
 
     async def join(self) -> None:
         self.release()
         lease = self._lease = Lease(self._session.database)
+        self._published = self._offer.batches
         await self._session.write(lease.begin, self._process, self._name, self._offer)
         self._session.lease = lease.id
+
+    async def publish(self) -> None:
+        """Have the ledger show which batches this worker has now, if they have changed."""
+        before, now = self._published, self._offer.batches
+        if before is not None and now is not None and now is not before:
+            offer = structs.replace(self._offer, batches=now)
+            await self._session.write(_amend, self._session.lease, offer, before - now)
+            self._published = now
 
     async def leave(self) -> None:
         await self._session.flush()
@@ -43,9 +56,16 @@ class Membership:
             self._lease.release()
 
     def capacity_for(self, batch: StoredBatch) -> int:
-        """How many steps the workers that serve a batch can hold between them."""
+        """How many of a batch's steps its workers can hold between them."""
+        return sum(offer.concurrency for offer in self._offers_for(batch))
+
+    def slots_for(self, batch: StoredBatch) -> int:
+        """How many steps a batch's workers can hold, of all the batches that they serve."""
+        return sum(offer.slots for offer in self._offers_for(batch))
+
+    def _offers_for(self, batch: StoredBatch) -> list[Offer]:
         offers = (peer.offer for peer in self.peers if peer.alive)
-        return sum(offer.concurrency for offer in offers if offer.serves(batch.id, batch.queue))
+        return [offer for offer in offers if offer.serves(batch.id, batch.queue)]
 
     def audit_soon(self) -> None:
         """A task has died. The audit finds its step, and recovers it as after a crash."""
@@ -81,7 +101,11 @@ def expire(tx: Transaction, lease: str, offer: Offer, only_if_expired: bool) -> 
     if not leases.expire_lease(tx, lease, only_if_expired=only_if_expired):
         return False
     # It may have taken messages for steps that it had not yet claimed.
-    for batch, _ in schedule.active(tx, {queue.partition(".")[0] for queue in offer.agents}):
-        if batch.queue in offer.agents and offer.includes(batch.id):
-            schedule.ring_soon(tx, batch.id)
+    active = schedule.active(tx, {queue.partition(".")[0] for queue in offer.agents}, offer.batches)
+    schedule.ring_soon(tx, *(batch.id for batch, _ in active if batch.queue in offer.agents))
     return True
+
+
+def _amend(tx: Transaction, lease: str, offer: Offer, given_up: Iterable[int]) -> None:
+    leases.amend_offer(tx, lease, offer)
+    schedule.ring_soon(tx, *given_up)

@@ -19,7 +19,7 @@ async def approval_hold(runtime: Runtime, tool: Tool, step: StoredStep) -> Wait 
     crashes = await session.read(screenings.unfinished, step.id)
     if crashes >= GIVE_UP_AFTER:
         return Wait("approval", note="The tool's approval rule kept stopping its worker's process.")
-    async with runtime.tasks.slot(crashes):
+    async with runtime.tasks.slot(step.id, crashes):
         await session.write(screenings.set_unfinished, step.id, crashes + 1)
         hold = _by_rule(tool, step)
         await session.write(screenings.set_unfinished, step.id, 0)

@@ -35,7 +35,7 @@ class ModelGate:
         self.lease, self.limiter, self.need = budget.lease, limiter, _need(served, call)
         self._tasks, self._budget, self._batch = tasks, budget, served.batch
         self._step, self._worst, self._turn = step, call.worst, call.replay.turn
-        self._call = call
+        self._call, self._slot = call, tasks.slot(step)
         self._has_permit = self._has_slot = False
 
     async def __aenter__(self) -> "ModelGate":
@@ -76,7 +76,7 @@ class ModelGate:
             async with self._parking():
                 await self.limiter.acquire(self.need, batch.id, batch.priority, self._turn)
         self._has_permit, permitted_at = True, time.monotonic()
-        await self._tasks.slot().take()
+        await self._slot.take()
         self._has_slot = True
         return time.monotonic() - permitted_at <= _PERMIT_LASTS
 
@@ -92,7 +92,7 @@ class ModelGate:
         self.return_permit()
         if self._has_slot:
             self._has_slot = False
-            self._tasks.slot().give()
+            self._slot.give()
 
 
 def _need(served: ServedBatch, call: PreparedCall) -> Need:

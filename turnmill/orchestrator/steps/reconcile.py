@@ -10,7 +10,7 @@ KEEPS_CRASHING = "This step kept stopping its worker's process."
 
 
 async def reconcile(runtime: Runtime, served: ServedBatch, id: str, crashes: int) -> bool:
-    async with runtime.tasks.slot(crashes):
+    async with runtime.tasks.slot(id, crashes):
         kept = served.replays.take(ids.run_of(id))
         take = Take(
             id, runtime.session.lease, load="history", bookmark=kept.bookmark if kept else None

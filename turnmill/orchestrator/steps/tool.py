@@ -63,7 +63,7 @@ async def _through_gate(
     crashes: int,
     payment: Payment | None = None,
 ) -> bool:
-    gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(crashes)
+    gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(take.id, crashes)
     with ExitStack() as until_committed:
         await gate.enter(take.id)
         try:
