@@ -1,9 +1,29 @@
-"""A loopback TCP proxy that makes a real server slow, silent or forgetful."""
+"""A loopback TCP proxy that makes a real server slow, silent or forgetful.
+
+Its kernel goes on acknowledging bytes and answering keepalives, as a pooler's or a load balancer's
+does, so neither end learns of a partition from TCP.
+"""
 
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+REQUESTS, REPLIES = "requests", "replies"
+BOTH = REQUESTS, REPLIES
+# The last of the messages that make up a PostgreSQL statement with parameters.
+_SYNC = b"S\0\0\0\4"
+
+
+@dataclass(eq=False)
+class _Link:
+    """One connection. Nothing passes in a `dead` direction ever again, not even its closing."""
+
+    client: socket.socket
+    server: socket.socket
+    dead: set = field(default_factory=set)
+    wrote: bool = False
 
 
 class Proxy:
@@ -11,11 +31,18 @@ class Proxy:
 
     def __init__(self, server):
         self.latency = 0.0
-        self.flowing = threading.Event()
-        self.flowing.set()
         # Asked when PostgreSQL reports the COMMIT of a write. If true, the client never hears.
         self.loses_commit = lambda: False
         self.commits_lost = 0
+        # Asked of each statement in a transaction that has written, and so holds row locks. If
+        # true, all but its last byte arrives, and the connection is black-holed.
+        self.tears = lambda: False
+        self.torn = 0
+        # Is shown all that gets through, with its direction.
+        self.watch = lambda way, data: None
+        self._flowing = {way: threading.Event() for way in BOTH}
+        self._dropping, self._links = (), set()
+        self._heal()
         self._target = server.port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = server.url.replace(f":{server.port}", f":{self._listener.getsockname()[1]}")
@@ -25,39 +52,89 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        self.flowing.set()
+        self._heal()
         _hang_up(self._listener)
+        for link in self._links.copy():
+            self._close(link)
+
+    @contextmanager
+    def partition(self, ways=BOTH, resent=True):
+        """Nothing gets through, on old connections or new.
+
+        What was sent meanwhile arrives afterwards if it is `resent`, as by TCP. Otherwise it has
+        vanished, and its connection stays black-holed.
+        """
+        if resent:
+            for way in ways:
+                self._flowing[way].clear()
+        else:
+            self._dropping = ways
+        try:
+            yield
+        finally:
+            self._heal()
+
+    def black_hole(self, ways=BOTH):
+        """The connections that are open stay open, and swallow all for ever. New ones work."""
+        for link in self._links.copy():
+            link.dead.update(ways)
+
+    def _heal(self):
+        self._dropping = ()
+        for flowing in self._flowing.values():
+            flowing.set()
 
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
                 try:
-                    server = socket.create_connection(("127.0.0.1", self._target))
+                    link = _Link(client, socket.create_connection(("127.0.0.1", self._target)))
                 except OSError:
                     _hang_up(client)
                     continue
-                for ends in (client, server, False), (server, client, True):
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+                self._links.add(link)
+                for way in BOTH:
+                    threading.Thread(target=self._carry, args=(link, way), daemon=True).start()
 
-    def _carry(self, source, sink, replies):
-        wrote = False
+    def _carry(self, link, way):
+        source, sink = (link.client, link.server) if way == REQUESTS else (link.server, link.client)
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
-                # PostgreSQL ends its reply to each statement with a tag such as these.
-                wrote = wrote or (replies and (b"UPDATE " in data or b"INSERT 0 " in data))
-                if wrote and b"COMMIT\0" in data:
-                    wrote = False
-                    if self.loses_commit():
-                        self.commits_lost += 1
-                        break
+                if not self._passes(link, way):
+                    continue
+                if way == REPLIES and self._reports_commit(link, data) and self.loses_commit():
+                    self.commits_lost += 1
+                    break
+                if way == REQUESTS and link.wrote and data.endswith(_SYNC) and self.tears():
+                    link.dead.update(BOTH)
+                    data = data[:-1]
+                    self.torn += 1
                 if self.latency:
                     time.sleep(self.latency / 2)
-                self.flowing.wait()
+                self.watch(way, data)
                 sink.sendall(data)
-        _hang_up(sink)
-        _hang_up(source)
+        if self._passes(link, way):
+            self._close(link)
+
+    def _passes(self, link, way):
+        self._flowing[way].wait()
+        if way in self._dropping:
+            link.dead.add(way)
+        return way not in link.dead
+
+    def _reports_commit(self, link, data):
+        # PostgreSQL ends its reply to each statement with a tag such as these.
+        wrote = link.wrote or b"UPDATE " in data or b"INSERT 0 " in data
+        committed = b"COMMIT\0" in data
+        link.wrote = wrote and not committed and b"ROLLBACK\0" not in data
+        return wrote and committed
+
+    def _close(self, link):
+        self._links.discard(link)
+        _hang_up(link.server)
+        _hang_up(link.client)
 
 
 def _hang_up(connection):

@@ -77,9 +77,8 @@ def test_no_lease_is_lost_to_a_ledger_that_stood_still(stage, postgres_proxy):
     rows = shop.rows(*["refund:wait"] * 4)
     both = [turnmill.submit(shop.agent, rows[n::2], name=f"half{n}") for n in range(2)]
     until(lambda: len(shop.started()) == 4)
-    postgres_proxy.flowing.clear()
-    time.sleep(lease + 1)
-    postgres_proxy.flowing.set()
+    with postgres_proxy.partition():
+        time.sleep(lease + 1)
     time.sleep(2)
     assert [batch.approvals() for batch in both] == [[], []]
     shop.let_go()

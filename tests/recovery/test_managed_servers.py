@@ -53,7 +53,7 @@ def test_a_lock_holds_through_a_pooler_and_those_who_wait_leave_room_to_work(poo
         with database.exclusive("batch a"):
             inside.append("in")
             with database.reading() as tx:
-                idle = "SELECT backend_xmin FROM pg_stat_activity WHERE query ~ 'timeout = 0$'"
+                idle = "SELECT backend_xmin FROM pg_stat_activity WHERE query ~ '^SET LOCAL'"
                 inside.append({row[0] for row in tx.connection.exec_driver_sql(idle)})
             inside.append("out")
 

@@ -1,6 +1,8 @@
 """Opening a ledger, and its transactions and locks."""
 
+import math
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,7 +16,9 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from turnmill.errors import DiskFull, ServerError, TurnmillError
 from turnmill.ledger import migrations
+from turnmill.ledger.held_lock import HeldLock
 from turnmill.ledger.tables import identity, metadata
+from turnmill.ledger.timing import abandoned_seconds
 from turnmill.ledger.transaction import Transaction
 from turnmill.redaction import remember, split_url
 
@@ -29,24 +33,23 @@ PRAGMA journal_size_limit = 64000000;
 """
 # The steps table swings between empty and full faster than its statistics, which would tempt the
 # planner to scan whole tables for a few keys. A bitmap scan heeds no LIMIT and no order of locks.
-# The timeouts free the locks of a worker that froze, between two statements or in a long answer.
-# They are local to each transaction, since a pooler lends the connection to others in between.
+# Settings are local to each transaction, since a pooler lends the connection to others in between.
 _POSTGRES_SETTINGS = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
     "jit": "off",
-    "idle_in_transaction_session_timeout": "10s",
-    "tcp_user_timeout": "10s",
 }
+# These free the locks of a worker that froze or was cut off, between two statements or in a long
+# answer.
+_POSTGRES_TIMEOUTS = "idle_in_transaction_session_timeout", "tcp_user_timeout"
 _POSTGRES_TRAITS = """
 SELECT pg_backend_pid(), EXISTS(
     SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))
 """
-# These notice a server that vanished without closing the connection.
+# These notice a server that vanished, even while a connection is idle. `silence` does the rest.
 _POSTGRES_CONNECTION = {
-    "connect_timeout": 10,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "keepalives_count": 3,
@@ -63,7 +66,10 @@ _NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100
 _DEADLOCK = "40P01"
 _DEADLOCK_TRIES = 5
 _LOCK_RETRY = 0.05
-_BE_PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
+
+
+class _Held(threading.local):
+    locks: tuple[HeldLock, ...] = ()
 
 
 class _Deadlock(ServerError):
@@ -84,11 +90,14 @@ class Database:
                 raise ServerError(f"Cannot create the ledger {self.label}: {error}") from None
             options: dict[str, Any] = {"timeout": 30, "isolation_level": None}
         else:
-            options = {k: v for k, v in _POSTGRES_CONNECTION.items() if k not in address.query}
+            usual = _POSTGRES_CONNECTION | {"connect_timeout": math.ceil(abandoned_seconds())}
+            options = {k: v for k, v in usual.items() if k not in address.query}
         self.engine = create_engine(
             address, connect_args=options, hide_parameters=True, max_overflow=-1
         )
-        self._settings = ""
+        self._settings, self._held = "", _Held()
+        if not self.file:
+            event.listen(self.engine, "do_connect", _connect_watched)
         event.listen(self.engine, "connect", self._set_up)
         with self._file_lock("schema") if self.file else nullcontext(), self.writing() as tx:
             if not self.file:
@@ -113,11 +122,14 @@ class Database:
             connection.executescript(_SQLITE_SETUP)
             return
         backend, has_lz4 = connection.execute(_POSTGRES_TRAITS).fetchone()
-        if backend != connection.info.backend_pid:
+        if backend == connection.info.backend_pid:
+            connection.backend = backend
+        else:
             # A pooler announces a process id of its own. The next transaction may reach another
             # backend, which would not know a statement that was prepared here.
             connection.prepare_threshold = None
         settings = _POSTGRES_SETTINGS | ({"default_toast_compression": "lz4"} if has_lz4 else {})
+        settings |= dict.fromkeys(_POSTGRES_TIMEOUTS, f"{1000 * abandoned_seconds():.0f}ms")
         self._settings = "".join(f"; SET LOCAL {n} = '{value}'" for n, value in settings.items())
 
     def reading(self) -> AbstractContextManager[Transaction]:
@@ -126,7 +138,7 @@ class Database:
 
     def writing(self) -> AbstractContextManager[Transaction]:
         # SQLite's one write lock stands in for every FOR UPDATE, so it is taken first.
-        return self._transaction("BEGIN IMMEDIATE" if self.file else "BEGIN")
+        return self._transaction("BEGIN IMMEDIATE" if self.file else "BEGIN", self._held.locks)
 
     def read(
         self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
@@ -146,28 +158,36 @@ class Database:
 
     @contextmanager
     def exclusive(self, name: str) -> Iterator[None]:
-        """Hold a lock across transactions. It is freed if this process dies."""
+        """Hold a lock across transactions. It is freed if this process dies or goes unheard.
+
+        Nothing that is written under it is committed once it has been lost.
+        """
         if self.file:
             with self._file_lock(name):
                 yield
             return
-        # An idle transaction holds it, since a pooler keeps only that on one backend. It has no
-        # snapshot to keep vacuum waiting, and those who wait leave the pool to the holder.
-        attempt = f"SELECT pg_try_advisory_xact_lock({_lock_number(name)})"
+        # Those who wait leave the pool to the holder.
         while True:
             with self._connection() as connection:
+                lock, outer = HeldLock(connection, _lock_number(name), self.label), self._held.locks
                 try:
-                    connection.exec_driver_sql("BEGIN")
-                    if connection.exec_driver_sql(attempt).scalar():
-                        # Being last, this also ends the snapshot of the statement before.
-                        connection.exec_driver_sql(_BE_PATIENT)
-                        yield
+                    if lock.take():
+                        self._held.locks = (*outer, lock)
+                        with lock.renewed():
+                            yield
                         return
                 finally:
+                    self._held.locks = outer
                     # If the connection is gone, so is the lock.
                     with suppress(DBAPIError):
                         connection.rollback()
             time.sleep(_LOCK_RETRY)
+
+    def end_stuck_transactions(self) -> None:
+        from turnmill.ledger import silence
+
+        with self._connection() as connection:
+            silence.end_stuck_transactions(connection.exec_driver_sql)
 
     def vacuum(self) -> bool:
         """Free the space of what was deleted. False if a reader keeps SQLite's log from going.
@@ -189,10 +209,12 @@ class Database:
         self.engine.dispose()
 
     @contextmanager
-    def _transaction(self, opening: str) -> Iterator[Transaction]:
+    def _transaction(self, opening: str, under: tuple[HeldLock, ...] = ()) -> Iterator[Transaction]:
         with self._connection() as connection, connection.begin():
             connection.exec_driver_sql(opening + self._settings)
             yield Transaction(connection)
+            for lock in under:
+                lock.confirm()
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
@@ -221,6 +243,13 @@ class Database:
             )
         kind = _Deadlock if code == _DEADLOCK else ServerError
         return kind(f"Cannot use the ledger {self.label}: {cause}") if troubled else None
+
+
+def _connect_watched(_: object, __: object, arguments: Any, options: Any) -> Any:
+    # Importing psycopg takes a while, and a ledger on SQLite never needs it.
+    from turnmill.ledger.silence import WatchedConnection
+
+    return WatchedConnection.open(*arguments, **options)
 
 
 def _lock_number(name: str) -> int:

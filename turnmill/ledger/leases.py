@@ -134,7 +134,9 @@ def serial(tx: Transaction, lease: str) -> int | None:
 
 def beat(tx: Transaction, processes: Collection[str], *, dead: bool = False) -> None:
     # A row that is locked is being stamped, or belongs to a frozen worker that must not hold up
-    # the beats of its neighbours.
+    # the beats of its neighbours. Nor must one that died in a transaction: that is tried again.
+    if dead and tx.on_postgres:
+        tx.connection.exec_driver_sql("SET LOCAL lock_timeout = '500ms'")
     rows = select(workers.c.id).where(among(workers.c.process, "processes"))
     renew = update(workers).where(workers.c.id.in_(rows.with_for_update(skip_locked=not dead)))
     tx.execute(renew.values(seen_at=_KNOWN_DEAD if dead else Now()), processes=processes)

@@ -6,6 +6,8 @@ import os
 from turnmill.errors import TurnmillError
 
 DEFAULT_LEASE = 15.0
+# However short the lease, a busy machine needs this long.
+_LEAST_SILENCE = 1.2
 
 
 def lease_seconds() -> float:
@@ -22,6 +24,16 @@ def lease_seconds() -> float:
 
 def beat_seconds() -> float:
     return lease_seconds() / 5
+
+
+def silence_seconds() -> float:
+    """How long a statement may go unanswered before the server is asked what became of it."""
+    return max(_LEAST_SILENCE, min(lease_seconds(), DEFAULT_LEASE) / 5)
+
+
+def abandoned_seconds() -> float:
+    """How long a transaction may wait for its client. Those behind it must keep their leases."""
+    return 10 / 3 * silence_seconds()
 
 
 def redelivery_seconds() -> float:

@@ -46,6 +46,8 @@ class Heartbeat:
             try:
                 if not last:
                     self._database.write(leases.beat, self._alive.copy())
+                    # Nobody waits for the lease that one has locked, so nobody else would notice.
+                    self._database.end_stuck_transactions()
                 if dead := self._dead.copy():
                     self._database.write(leases.beat, dead, dead=True)
                     self._dead -= dead
