@@ -39,7 +39,10 @@ SETTINGS = {
         "none",
         "Private networks that the HTTP API may [notify](notices.md#addresses).",
     ),
-    "TURNMILL_WEBHOOK_SECRET": ("none", "Signs [notices](notices.md#receiving)."),
+    "TURNMILL_WEBHOOK_SECRET": (
+        "none",
+        "Signs [notices](notices.md#receiving), and encrypts their URL.",
+    ),
     "TURNMILL_TOKEN": (
         "`serve` makes one",
         "The secret for the console, the HTTP API and [Flower](monitoring.md#flower).",

@@ -12,7 +12,7 @@ from tests.monitoring.receiver import SECRET, Receiver
 from tests.recovery import shop
 from tests.servers import free_port, until
 from turnmill.api.notices import notifier, sender
-from turnmill.api.notices.receivers import UntrustedUrl
+from turnmill.api.notices.receivers import UntrustedUrl, receiver_for, whole_url
 from turnmill.errors import InputError
 from turnmill.ledger import notices
 from turnmill.simulator import Fault, Hold
@@ -65,6 +65,7 @@ def test_a_run_tells_of_each_row_and_then_of_its_end_with_no_content(stage, ledg
 def test_content_is_sent_on_request_and_a_secret_is_optional(stage, receiver, caplog):
     stage.simulate(shop.script())
     del os.environ["TURNMILL_WEBHOOK_SECRET"]
+    os.environ["CHAT_WEBHOOK_URL"] = receiver.url
     turnmill.run(shop.agent, shop.rows("look:ok"), notify=receiver.url, notify_content=True)
     (row,) = receiver.of("row.ended")
     assert row["result"]["input"] == {"prompt": "1 look:ok"}
@@ -145,7 +146,8 @@ def test_every_event_arrives_through_a_kill_of_the_fleet(stage, receiver):
     worker.kill_all()
     killed.set()
     stage.worker(shop.FILE, ready=False)
-    until(lambda: len(receiver.heard) == 21)
+    # If the second worker is slow to start, a stall is reported too.
+    until(lambda: receiver.of("batch.ended") and len(receiver.of("row.ended")) == 20)
     assert sorted(each["row"] for each in receiver.of("row.ended")) == list(range(1, 21))
     assert len(receiver.of("batch.ended")) == 1
     assert all(receiver.attempts.count(attempt) > 1 for attempt in cut_off)
@@ -260,3 +262,35 @@ def test_a_sender_with_a_wrong_setting_says_so_and_loses_nothing(stage, receiver
         assert not receiver.attempts
         os.environ[setting] = right
         until(lambda: receiver.types == ["batch.ended"])
+
+
+def test_a_url_that_is_typed_is_stored_encrypted_and_outlasts_a_change_of_secret(stage, receiver):
+    os.environ["TURNMILL_WEBHOOK_SECRET"] = f"whsec_b2xkIHNlY3JldA== {SECRET}"
+    stage.cli("submit", shop.FILE, stage.rows("a"), "--notify", receiver.url)
+    stored = b"".join(path.read_bytes() for path in stage.folder.rglob("*") if path.is_file())
+    assert b"S3CRET" not in stored
+    os.environ["TURNMILL_WEBHOOK_SECRET"] = "whsec_YW5vdGhlcg=="
+    with pytest.raises(InputError, match="not the one"):
+        whole_url(turnmill.find().deployment.database.read(notices.outstanding, None)[0].receiver)
+    os.environ["TURNMILL_WEBHOOK_SECRET"] = SECRET
+    with a_server_running():
+        turnmill.find().cancel()
+        until(lambda: receiver.types == ["batch.ended"])
+
+
+@pytest.mark.parametrize("rest", ["/T01/S3CRET", "/hook?t=secret", "/" + "secret" * 4, "/a#b"])
+def test_with_no_secret_to_encrypt_it_a_url_that_may_hold_a_token_is_refused(stage, rest):
+    with pytest.raises(InputError, match="may hold a token") as refused:
+        receiver_for(f"https://hooks.example{rest}")
+    assert rest not in str(refused.value)
+    plain = "https://hooks.example/api/v1/batch-notices/"
+    assert whole_url(receiver_for(plain)) == plain
+
+
+def test_the_url_is_looked_up_once_and_so_in_no_transaction(stage, receiver, monkeypatch):
+    looked_up = []
+    monkeypatch.setattr("turnmill.api.notices.receivers._refuse_private", looked_up.append)
+    stage.simulate("Done.")
+    os.environ["TURNMILL_NOTIFY_ALLOW_PRIVATE"] = "127.0.0.1"
+    turnmill.run(shop.agent, ["a"], notify=UntrustedUrl(receiver.url))
+    assert looked_up == ["127.0.0.1"]

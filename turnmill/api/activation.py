@@ -6,11 +6,12 @@ from typing import Any
 from turnmill import codec, telemetry
 from turnmill.api.indexes import index_own
 from turnmill.api.notices.receivers import UNSIGNED
-from turnmill.api.options import CEILINGS, SubmitOptions, receiver
+from turnmill.api.options import CEILINGS, SubmitOptions
 from turnmill.errors import InputError
 from turnmill.ledger import allowances, batches, control, handover, holds, keys, notices, streaks
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
+from turnmill.ledger.notices import Receiver
 from turnmill.ledger.transaction import Transaction
 
 
@@ -23,6 +24,7 @@ def activate(
     rehearsal: bool,
     linked: int,
     replaces: StoredBatch | None = None,
+    receiver: Receiver | None = None,
 ) -> list[str]:
     """Apply a command's options, and return notes for the user.
 
@@ -46,11 +48,11 @@ def activate(
         handover.take_over(tx, batch)
     if budget is not None:
         allowances.set_budget(tx, id, budget)
-    if to := receiver(options):
-        notices.subscribe(tx, id, to)
-        notes += [] if to.signed else [UNSIGNED]
-        if to.variable:
-            notes.append(f"Set {to.variable} on any workers too, since its URL is not stored.")
+    if receiver:
+        notices.subscribe(tx, id, receiver)
+        notes += [] if receiver.signed else [UNSIGNED]
+        if variable := receiver.variable:
+            notes.append(f"Set {variable} on any workers too, since its URL is not stored.")
     if priority := options.get("priority"):
         batches.amend(tx, id, priority=priority)
     # Rows may have been taken from another batch's pilot too.

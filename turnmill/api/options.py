@@ -56,7 +56,8 @@ class SubmitOptions(TypedDict, total=False):
     query: str | None
 
 
-def check(options: SubmitOptions) -> None:
+def check(options: SubmitOptions) -> Receiver | None:
+    """Returns where notices go, since checking that may take a look-up in the DNS."""
     for name, most in _RANGES.items():
         value = options.get(name)
         if value is not None and not (isinstance(value, int) and 1 <= value <= most):
@@ -66,10 +67,6 @@ def check(options: SubmitOptions) -> None:
     if options.get("new") and options.get("keep_results"):
         raise InputError("--new redoes every row and --keep-results keeps them. Choose one.")
     max_age(options)
-    receiver(options)
-
-
-def receiver(options: SubmitOptions) -> Receiver | None:
     rows, content = options.get("notify_rows", False), options.get("notify_content", False)
     return receiver_for(options.get("notify"), rows, content)
 

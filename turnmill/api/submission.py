@@ -36,6 +36,7 @@ from turnmill.ledger import (
 )
 from turnmill.ledger.batches import RowCounts, StoredBatch
 from turnmill.ledger.database import Database
+from turnmill.ledger.notices import Receiver
 from turnmill.ledger.transaction import Transaction
 from turnmill.rows import Row, Rows, read_rows
 
@@ -93,7 +94,7 @@ def record(
     """
     definition = Definition.of(agent)
     budget = check_budget(definition, options.get("budget"))
-    check(options)
+    receiver = check(options)
     if options.get("economy"):
         economy.check(definition)
     reader = read_rows(
@@ -111,7 +112,7 @@ def record(
 
     with database.exclusive(f"batch {name}"), closing(Spool()) as spool:
         submission = _Submission(
-            database, agent, definition, name, options, reader, first, rehearsal, trial
+            database, agent, definition, name, options, receiver, reader, first, rehearsal, trial
         )
         spool.fill(chain([first], rows), agent, submission.keying)
         check_size(spool.count)
@@ -136,6 +137,7 @@ class _Submission:
         definition: Definition,
         name: str,
         options: SubmitOptions,
+        receiver: Receiver | None,
         reader: Rows,
         first: Row,
         rehearsal: bool,
@@ -143,7 +145,7 @@ class _Submission:
     ) -> None:
         self._database, self._agent, self._definition = database, agent, definition
         self._name, self._options, self._reader = name, options, reader
-        self._rehearsal, self._trial = rehearsal, trial
+        self._receiver, self._rehearsal, self._trial = receiver, rehearsal, trial
         self._erased: list[int] = []
         self._acting = [] if trial else acting_tools(agent)
         self._old = old = database.read(batches.named, name)
@@ -326,6 +328,7 @@ class _Submission:
             rehearsal=self._rehearsal,
             linked=loaded.total,
             replaces=replaced,
+            receiver=self._receiver,
         )
 
     def _undo(self, batch: StoredBatch) -> None:

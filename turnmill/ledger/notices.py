@@ -20,7 +20,8 @@ NoticeType = Literal["batch.ended", "batch.needs_person", "batch.stalled", "row.
 class Receiver(Struct, frozen=True):
     """A `signed` one never gets an unsigned notice. A `guarded` one must have a public address.
 
-    With a `variable`, each sender finds the whole URL there, and `url` ends at the host.
+    With a `variable`, each sender finds the whole URL there, and with `encrypted` in those copies
+    of it. `url` then ends at the host.
     """
 
     url: str
@@ -29,6 +30,7 @@ class Receiver(Struct, frozen=True):
     signed: bool = False
     guarded: bool = False
     variable: str | None = None
+    encrypted: tuple[str, ...] = ()
 
 
 class Told(Struct, frozen=True):

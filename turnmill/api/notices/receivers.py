@@ -2,10 +2,13 @@
 
 import base64
 import os
+import re
 import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
+
+from msgspec import structs
 
 from turnmill.errors import InputError
 from turnmill.ledger.notices import Receiver
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     from turnmill.tools.toolbox.addresses import Addresses
 
 UNSIGNED = "Notices will not be signed, because TURNMILL_WEBHOOK_SECRET is not set."
+_TO_MAKE_ONE = 'To make one: echo "whsec_$(openssl rand -base64 32)"'
+_PLAIN_WORDS = re.compile(r"(/([a-z_.-]{0,15}|v[0-9]))*")
 
 
 class UntrustedUrl(str):
@@ -43,11 +48,27 @@ def receiver_for(url: str | None, rows: bool = False, content: bool = False) -> 
     if guarded:
         _refuse_private(parts.hostname or "")
     variable = None if guarded else variable_holding(url)
-    stored = _origin(url) if variable else str(url)
-    return Receiver(stored, rows or content, content, bool(signing_keys()), guarded, variable)
+    keys = signing_keys()
+    receiver = Receiver(_origin(url), rows or content, content, bool(keys), guarded, variable)
+    if variable:
+        return receiver
+    if keys:
+        from turnmill.api.notices.encryption import encrypt
+
+        return structs.replace(receiver, encrypted=encrypt(url, keys))
+    if parts.query or parts.fragment or not _PLAIN_WORDS.fullmatch(parts.path):
+        raise InputError(
+            "The URL to notify may hold a token, and the ledger needs TURNMILL_WEBHOOK_SECRET to "
+            f"encrypt it. Set that wherever notices are submitted or sent. {_TO_MAKE_ONE}"
+        )
+    return structs.replace(receiver, url=str(url))
 
 
 def whole_url(receiver: Receiver) -> str:
+    if receiver.encrypted:
+        from turnmill.api.notices.encryption import decrypt
+
+        return decrypt(receiver.encrypted, signing_keys())
     if not receiver.variable:
         return receiver.url
     url = os.environ.get(receiver.variable, "").strip()
@@ -77,8 +98,7 @@ def signing_keys() -> list[bytes]:
     except ValueError:
         pass
     raise InputError(
-        "TURNMILL_WEBHOOK_SECRET must be base64, after an optional whsec_. "
-        'To make one: echo "whsec_$(openssl rand -base64 32)"'
+        f"TURNMILL_WEBHOOK_SECRET must be base64, after an optional whsec_. {_TO_MAKE_ONE}"
     )
 
 
