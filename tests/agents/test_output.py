@@ -1,5 +1,6 @@
 from datetime import date
-from typing import Literal
+from decimal import Decimal
+from typing import Any, Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
@@ -101,3 +102,25 @@ def test_a_choice_needs_no_quotes():
 
 def test_an_optional_list_is_read_from_among_narration():
     assert Output(list[Triage] | None, "a").parse('One: [{"urgent": true}]')[0]["urgent"] is True
+
+
+LONG = "1234567890.123456789012345678"
+
+
+class Line(BaseModel, strict=True):
+    amount: Decimal | None = Field(alias="Amount", decimal_places=18)
+    share: float
+    note: Any
+
+
+def test_a_decimal_keeps_every_digit_of_a_number():
+    reply = f'[{{"Amount": {LONG}, "share": {LONG}, "note": {LONG}}}]'
+    (line,) = Output(list[Line], "a").parse(reply)
+    assert line == {"Amount": LONG, "share": float(LONG), "note": float(LONG)}
+    assert Output(Decimal, "a").parse(LONG) == LONG
+    assert Output(dict[str, Decimal], "a").parse(f'So: {{"a": {LONG}, "b": 0.5}}') == {
+        "a": LONG,
+        "b": "0.5",
+    }
+    twice = Output(dict[str, list[Decimal]], "a").parse(f'{{"a": "[{LONG}]", "b": [{LONG}]}}')
+    assert twice == {"a": [LONG], "b": [LONG]}

@@ -4,10 +4,12 @@ import json
 import re
 from typing import Any
 
+from msgspec import Raw
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from turnmill import codec
+from turnmill.agents.decimals import quote_decimals
 from turnmill.codec import Json
 from turnmill.errors import DefinitionError
 from turnmill.tools.arguments import decode_at, is_finite, problem
@@ -62,7 +64,7 @@ class Output:
 
     def _validate(self, adapter: TypeAdapter[Any], text: str) -> Any:
         try:
-            value = adapter.validate_json(text)
+            value = adapter.validate_json(quote_decimals(adapter, text))
         except ValidationError as error:
             found = error.errors(include_url=False, include_input=False)
             if not _is_json(text):
@@ -70,10 +72,10 @@ class Output:
                     return self._validate(adapter, inner)
                 raise
             # Each pass decodes some text, so they come to an end.
-            answer = {"answer": json.loads(text)}
-            wrong = (problem(each) for each in found)
-            if sum(decode_at(answer, ("answer", *each.place)) for each in wrong if each.mistyped):
-                return self._validate(adapter, json.dumps(answer["answer"]))
+            answer = {"answer": _with_numbers_as_written(text)}
+            places = (("answer", *each.place) for each in map(problem, found) if each.mistyped)
+            if sum(decode_at(answer, place, _with_numbers_as_written) for place in places):
+                return self._validate(adapter, codec.dumps(answer["answer"]).decode())
             raise
         self._require_a_field(text)
         return value
@@ -119,6 +121,10 @@ def _only_value(text: str, schema: Json) -> str | None:
         return values.pop() if len(values) == 1 else None
     # A choice, or Python's True, often comes without quotes.
     return json.dumps(text) if "enum" in schema or "boolean" in kinds else None
+
+
+def _with_numbers_as_written(text: str) -> Any:
+    return json.loads(text, parse_float=Raw, parse_constant=Raw)
 
 
 def _is_json(text: str) -> bool:

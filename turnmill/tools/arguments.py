@@ -98,12 +98,12 @@ def _repair(arguments: Json, place: Sequence[Any]) -> bool:
     return decode_at(arguments, place)
 
 
-def decode_at(data: Json, place: Sequence[Any]) -> bool:
+def decode_at(data: Json, place: Sequence[Any], loads: Callable[[str], Any] = json.loads) -> bool:
     """If the value at that place is text that holds another kind of JSON, put that in its stead."""
     holder, key, value = _find(data, place)
     if isinstance(value, str) and not value.lstrip().startswith('"'):
         with suppress(ValueError, RecursionError):
-            holder[key] = json.loads(escape_controls(value))
+            holder[key] = loads(escape_controls(value))
             return True
     return False
 
