@@ -14,6 +14,9 @@ _VALUED = (
     "name|key|max-age|limit|budget|priority|encoding|sheet|query|into|repeats|judge|checks|notify"
 )
 _FLAG = r"(?<![\w/'\"-])--"
+# What a message quotes is the user's own, but for our commands and flags in backticks.
+_QUOTED = r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+_CODE = r"(?<![^\s(])`(?!turnmill |--)[^`\n]*+`"
 _IN_PYTHON: list[tuple[str, str]] = [
     (rf"{_FLAG}({_SWITCHES})(?![\w-])", r"{0}=True"),
     (rf"{_FLAG}real ([\w-]+)", r'real=["{0}"]'),
@@ -42,11 +45,13 @@ def for_caller(message: str) -> str:
     if _commands_running:
         return message
     for pattern, form in _IN_PYTHON:
-        message = re.sub(pattern, partial(_reworded, form), message)
+        message = re.sub(f"{pattern}|{_QUOTED}|{_CODE}", partial(_reworded, form), message)
     return message
 
 
 def _reworded(form: str, found: re.Match[str]) -> str:
+    if found[0][0] in "'\"`":
+        return found[0]
     words = list(found.groups())
     if form.startswith("{0}="):
         words[0] = words[0].replace("-", "_")

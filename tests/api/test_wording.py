@@ -25,6 +25,10 @@ def test_one_error_names_a_keyword_in_python_and_a_flag_in_the_terminal(stage):
         ("Name it with --key COLUMN, or --max-age.", "Name it with key=COLUMN, or max_age=."),
         ("Try `turnmill retry a-b.2`.", 'Try `turnmill.find("a-b.2").retry()`.'),
         ("The column '--new' of a--name is --newer.", "The column '--new' of a--name is --newer."),
+        ("No column 'rm --yes'. Use --new.", "No column 'rm --yes'. Use new=True."),
+        ('No "it\'s --new" or `rm --yes`.', 'No "it\'s --new" or `rm --yes`.'),
+        ("No 'say turnmill retry a'.", "No 'say turnmill retry a'."),
+        ("A row's --limit isn't --key 'a --new'.", "A row's limit= isn't key='a --new'."),
     ],
 )
 def test_flags_and_commands_become_keywords_and_methods(written, read):
@@ -39,9 +43,6 @@ def test_no_error_that_a_program_can_meet_is_left_with_a_flag():
         if set(path.relative_to(root).parts).isdisjoint(skipped):
             nodes = ast.walk(ast.parse(path.read_text()))
             for raised in (node for node in nodes if isinstance(node, ast.Raise)):
-                said = str(
-                    TurnmillError(
-                        re.sub(r"\{.*?\}", "it", ast.unparse(raised).replace("'--", " --"))
-                    )
-                )
-                assert not re.search(r"\s--[a-z]", said), path
+                parts = (each for each in ast.walk(raised) if isinstance(each, ast.Constant))
+                said = str(TurnmillError("it".join(str(part.value) for part in parts)))
+                assert not re.search(r"(^|\s)--[a-z]", said), path
