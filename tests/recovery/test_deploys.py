@@ -2,6 +2,7 @@
 
 import pytest
 from pydantic import BaseModel
+from sqlalchemy import update
 
 import turnmill
 from tests.recovery import shop
@@ -10,7 +11,8 @@ from turnmill import Agent, tool
 from turnmill.agents.compatibility import can_finish
 from turnmill.agents.definition import Definition
 from turnmill.guardrails import deny
-from turnmill.simulator import Hold, call
+from turnmill.ledger import batches, tables
+from turnmill.simulator import Hold, Turn, call
 from turnmill.workers.embedded import EmbeddedWorker
 
 seen = []
@@ -103,3 +105,20 @@ def test_an_old_version_drains_and_leaves_when_its_batches_are_done(stage):
     stage.cli("resume", "paused")
     assert worker.wait(timeout=30) == 0
     assert [batch.status().state for batch in turnmill.list_batches()] == ["finished"] * 2
+
+
+@pytest.mark.parametrize(("code", "state"), [(narrowed, "active"), (first, "paused")])
+def test_a_batch_that_cannot_be_read_is_paused_only_by_its_own_workers(stage, code, state):
+    hold = Hold()
+    stage.simulate(Turn("Done.", hold=hold))
+    batch = turnmill.submit(version(first), ["a"])
+    hold.wait_for(1)
+    database, rounds = batch.deployment.database, []
+    with database.writing() as tx:
+        tx.execute(update(tables.batches).values(definition=b'{"from": "a later release"}'))
+    worker = EmbeddedWorker(database, [version(code)], batch.id, 1, rounds.append)
+    until(lambda: len(rounds) > 1)
+    worker.stop()
+    assert database.read(batches.get, batch.id).state == state
+    hold.release()
+    batch.stop()

@@ -136,6 +136,10 @@ class Roster:
                 self._served[batch.id] = ServedBatch(batch, definition, agent)
                 return
         except Exception as error:
+            if batch.queue not in self._agents:  # Its own workers may be of a later release.
+                self._left_alone.add((batch.id, batch.queue))
+                log.warning("Leaving batch %s alone: this worker cannot read it.", batch.name)
+                return
             why = f"A worker could not load it: {raised(error).text}"
             await self._pause(batch, Pause("worker", why))
             return
