@@ -82,6 +82,16 @@ def test_the_pilot_runs_only_read_only_tools(stage):
     assert (stage.folder / "paid").read_text() == "x" * 50
 
 
+def test_the_next_command_keeps_the_options_that_choose_what_runs(stage):
+    stage.simulate("Done.")
+    stage.write("agent.py", "from turnmill import Agent\nagent = Agent('a')")
+    options = "--max-age=7d", "--repeat-side-effects", "--keep-results"
+    said = stage.cli("estimate", "agent.py", stage.rows("ab"), *options).err
+    command = said.partition("Next: turnmill")[2].split()
+    assert set(options) <= set(command)
+    stage.cli(*command)
+
+
 def test_a_pilot_that_cannot_run_predicts_nothing(stage):
     stage.simulate(lambda conversation: Fault.no_credit())
     stage.write("agent.py", AGENT)

@@ -53,6 +53,12 @@ def test_keep_results_finishes_the_rest_on_the_new_version(ledger, desk, key):
     assert outputs(batch)[0] == "Ticket: hello"
 
 
+def test_one_condition_needs_no_list(desk):
+    batch = desk.run([ticket(1, "a"), ticket(2, "b")], "nightly")
+    assert batch.retry(where="body=b").rows == 1
+    batch.wait()
+
+
 def test_an_edited_prompt_function_is_a_changed_agent(desk):
     def before(row):
         return f"Ticket: {row['body']}"

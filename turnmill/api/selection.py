@@ -31,15 +31,14 @@ def matching(
     results: Iterable[Result[Any]], where: Where, columns: Sequence[str], fields: Sequence[str]
 ) -> set[int]:
     """The rows that have every one of these values, which may be given as "COLUMN=VALUE"."""
-    pairs = where.items() if isinstance(where, Mapping) else map(_pair, where)
+    pairs = _pairs(where)
     tests = [(_reader(name, columns, fields), _folded(as_text(value))) for name, value in pairs]
     return {r.row for r in results if all(_folded(read(r)) == value for read, value in tests)}
 
 
 def input_test(where: Where) -> tuple[list[str], Callable[[Json], bool]]:
     """The columns that are named, and whether an input has every one of the values."""
-    given = [where] if isinstance(where, str) else where
-    pairs = given.items() if isinstance(given, Mapping) else map(_pair, given)
+    pairs = _pairs(where)
     wanted = [(name.strip(), _folded(cell_text({"": value}, ""))) for name, value in pairs]
     if not wanted or not all(name and value for name, value in wanted):
         raise InputError("Name the rows by a column and a value that is not blank: COLUMN=VALUE.")
@@ -51,6 +50,12 @@ def _span(text: str) -> tuple[int, int]:
     if not (found := _SPAN.fullmatch(text)):
         raise InputError(f"{text!r} is not a row or a range of rows. Write them as in 3,10-20.")
     return int(found[1]), int(found[2] or found[1])
+
+
+def _pairs(where: Where) -> Iterable[tuple[str, object]]:
+    if isinstance(where, Mapping):
+        return where.items()
+    return map(_pair, [where] if isinstance(where, str) else where)
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from turnmill.api.extrapolation import Range
 
 commands = typer.Typer()
-_NAME_THE_ROWS = ("name", "limit", "encoding", "sheet", "query")
+_CHOOSE_WHAT_RUNS = (
+    *("name", "limit", "encoding", "sheet", "query"),
+    *("max_age", "keep_results", "repeat_side_effects"),
+)
 
 
 @commands.command()
@@ -68,9 +71,13 @@ def estimate(
     lines.append(f"Duration  about {likely} ({low} to {high}), set by {found.limited_by}")
     lines += _cascade_lines(found.cascade) if found.cascade else []
     report(plain("\n".join([*lines, *found.notes])))
-    same = [f"--{k}={v}" for k, v in options.items() if v and k in _NAME_THE_ROWS]
+    same = [_flag(k, v) for k, v in options.items() if v and k in _CHOOSE_WHAT_RUNS]
     same += [f"--key={column}" for column in key or ()]
     say(f"Next: {repeated(['run', agent, input, *same])} -o results.csv{budget_hint}")
+
+
+def _flag(option: str, value: object) -> str:
+    return f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
 
 
 def _cascade_lines(found: "CascadeEstimate") -> Iterator[str]:
