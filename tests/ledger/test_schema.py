@@ -1,13 +1,15 @@
+import subprocess
+import sys
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import memory_tables, server_tables  # noqa: F401  (add their tables to the metadata)
 from turnmill.ledger.database import Database
 from turnmill.ledger.migrations import VERSION_TABLE
-from turnmill.ledger.tables import metadata
+from turnmill.ledger.schema import metadata
 
 
 def test_the_migrations_produce_the_declared_schema(database):
@@ -15,6 +17,12 @@ def test_the_migrations_produce_the_declared_schema(database):
     with database.reading() as tx:
         context = MigrationContext.configure(tx.connection, opts=options)
         assert compare_metadata(context, metadata) == []
+
+
+def test_a_deletion_knows_every_table_whatever_else_is_imported():
+    program = "import turnmill.ledger.deletion as d; print(*d.tables.metadata.tables)"
+    known = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert set(known.split()) == set(metadata.tables)
 
 
 def test_a_ledger_keeps_its_identity_when_it_is_opened_again(database, url):

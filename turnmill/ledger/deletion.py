@@ -17,6 +17,7 @@ from turnmill.ledger import (
     handover,
     id_sql,
     ids,
+    schema,
     succession,
     tables,
 )
@@ -130,13 +131,13 @@ def _delete_rows(tx: Transaction, keys: list[int]) -> None:
 
 
 def _delete_own(tx: Transaction, id: int, *spared: object) -> None:
-    for table in tables.metadata.sorted_tables:
+    for table in schema.metadata.sorted_tables:
         if "batch_id" in table.c and table not in spared:
             tx.execute(delete(table).where(table.c.batch_id == id))
 
 
 def _content_columns() -> list[Column[Any]]:
-    return [column for column in tables.id_columns() if column.table is not tables.effects]
+    return [column for column in schema.id_columns() if column.table is not tables.effects]
 
 
 def _drain(database: Database, column: Column[Any], bounds: tuple[Any, Any]) -> None:

@@ -21,6 +21,7 @@ from turnmill.ledger import (
     id_sql,
     ids,
     keys,
+    schema,
     streaks,
     tables,
     tombstones,
@@ -154,7 +155,7 @@ def _empty_runs(tx: Transaction, roots: Sequence[str]) -> None:
     of_runs = tables.effects.c.run_id
     members = set(id_sql.below(tx, of_runs, roots))
     tx.execute(effects.forgetting(among(of_runs, "ids")), ids=[*roots, *members])
-    for column in (each for each in tables.id_columns() if each is not of_runs):
+    for column in (each for each in schema.id_columns() if each is not of_runs):
         own = roots if column.name == "run_id" else []
         if doomed := [*own, *set(id_sql.below(tx, column, roots))]:
             tx.execute(delete(column.table).where(among(column, "ids")), ids=doomed)

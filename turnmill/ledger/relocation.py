@@ -14,8 +14,8 @@ from turnmill.ledger import (
     id_sql,
     ids,
     keys,
+    schema,
     succession,
-    tables,
 )
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
@@ -42,7 +42,7 @@ def move(change: Change, batch: StoredBatch, moves: Mapping[int, int]) -> None:
     for place, key in zip(places, moves.values(), strict=True):
         place |= {"new": ids.root_of_key(key), "new_key": key}
     old, new = bindparam("root", type_=Text), bindparam("new", type_=Text)
-    for column in tables.id_columns():
+    for column in schema.id_columns():
         changes: dict[str, Any] = {column.name: new + func.substr(column, func.length(old) + 1)}
         if "row_key" in column.table.c:
             changes["row_key"] = bindparam("new_key")

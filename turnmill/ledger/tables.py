@@ -9,7 +9,6 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
-    Column,
     Double,
     Index,
     Integer,
@@ -502,9 +501,3 @@ divergences = table_of(DivergenceRow)
 evaluations = table_of(EvaluationRow)
 traces = table_of(TraceRow)
 exports = table_of(ExportRow)
-
-
-def id_columns() -> list[Column[Any]]:
-    """Every column that holds the id of a run or a step."""
-    named = (t.c[n] for t in metadata.sorted_tables for n in ("run_id", "step_id") if n in t.c)
-    return [*named, steps.c.id, runs.c.id]

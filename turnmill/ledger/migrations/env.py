@@ -2,10 +2,8 @@
 
 from alembic import context
 
-# These add to the metadata.
-from turnmill.ledger import memory_tables, notice_tables, server_tables  # noqa: F401
 from turnmill.ledger.migrations import VERSION_TABLE
-from turnmill.ledger.tables import metadata
+from turnmill.ledger.schema import metadata
 
 context.configure(
     connection=context.config.attributes["connection"],
