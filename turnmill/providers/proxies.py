@@ -2,7 +2,6 @@
 
 from base64 import b64encode
 from typing import TYPE_CHECKING
-from urllib.request import getproxies
 
 from turnmill.errors import DefinitionError
 
@@ -12,6 +11,8 @@ if TYPE_CHECKING:
 
 def proxy_for(url: str) -> "httpx2.Proxy | None":
     """Its `url` holds no credentials, so an error that quotes it gives none away."""
+    from urllib.request import getproxies
+
     if not getproxies():
         return None
     import httpx2

@@ -1,7 +1,6 @@
 """A worker's part in tracing: the span that a tool runs under, and sending ended rows' traces."""
 
 import asyncio
-import logging
 from contextlib import AbstractContextManager, suppress
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -19,9 +18,10 @@ from turnmill.ledger.work import StoredStep
 from turnmill.orchestrator.retries import backoff
 from turnmill.orchestrator.tracing.identity import RowTrace
 from turnmill.orchestrator.tracing.spans import RowSpans
+from turnmill.redaction import redacted_logger
 from turnmill.tools.threads import on_thread
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 INTERVAL = 1.0
 # When a worker leaves, it goes on for as long as the receiver keeps answering within this time.
@@ -93,10 +93,11 @@ class Tracing:
         return len(owed) == _ROWS_AT_ONCE
 
     def _spans(self, tx: Transaction, owed: list[Owed]) -> list[ReadableSpan]:
-        known: dict[int, tuple[StoredBatch, Definition]] = {}
+        known: dict[int, tuple[StoredBatch, Definition, str]] = {}
         for id in {ids.batch_of(each.run_id) for each in owed}:
             with suppress(TurnmillError):  # It has been deleted.
-                known[id] = batches.get(tx, id), batches.definition(tx, id)
+                batch, definition = batches.get(tx, id), batches.definition(tx, id)
+                known[id] = batch, definition, definition.version
         sampled = {}
         for each in owed:
             if found := known.get(ids.batch_of(each.run_id)):
@@ -108,8 +109,8 @@ class Tracing:
         spans: list[ReadableSpan] = []
         for each in owed:
             if each.run_id in sampled and (root := stories.runs.get(each.run_id)):
-                batch, definition = known[ids.batch_of(root.id)]
-                row = RowSpans(batch, definition, sampled[root.id], stories, resource, content)
+                of_batch = known[ids.batch_of(root.id)]
+                row = RowSpans(*of_batch, sampled[root.id], stories, resource, content)
                 try:
                     spans += [*row.of(root, each)]
                 except Exception as error:  # One row must not hold up all that follow it.

@@ -39,6 +39,7 @@ _PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "azure": "azu
 class RowSpans:
     batch: StoredBatch
     definition: Definition
+    version: str
     trace: RowTrace
     stories: Stories
     resource: Resource
@@ -80,7 +81,7 @@ class RowSpans:
         attributes = (_chat(model) if model else {}) | {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": name,
-            "gen_ai.agent.version": None if run.member else self.definition.version,
+            "gen_ai.agent.version": None if run.member else self.version,
             "gen_ai.conversation.id": run.id,
             "gen_ai.usage.input_tokens": run.input_tokens,
             "gen_ai.usage.output_tokens": run.output_tokens,
