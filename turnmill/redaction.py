@@ -89,6 +89,39 @@ def redact_tracebacks() -> None:
         logging.lastResort.setFormatter(_Redacting())
 
 
+def redacted_logger(name: str) -> logging.Logger:
+    """A logger whose records are safe for any handler, such as those of the program around us."""
+    logger = logging.getLogger(name)
+    logger.addFilter(_redact_record)
+    return logger
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        said = ((each, redact(str(each))) for each in record.args)
+        record.args = tuple(each if safe == str(each) else safe for each, safe in said)
+    if record.exc_info and (error := record.exc_info[1]):
+        text = "".join(traceback.format_exception(error))
+        if (safe := redact(text)) != text:
+            stand_in = _stand_in(error, set())
+            record.exc_info = type(stand_in), stand_in, error.__traceback__
+            record.exc_text = safe.removesuffix("\n")
+    return True
+
+
+def _stand_in(error: BaseException, seen: set[int]) -> BaseException:
+    """An error of the same name, stack and causes, for handlers that read more than its text."""
+    seen.add(id(error))
+    kind = type(error)
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    words = redact(str(traceback.TracebackException(kind, error, None, compact=True)))
+    made: BaseException = type(kind.__name__, (Exception,), names)(words)
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause and id(cause) not in seen:
+        made.__context__ = _stand_in(cause, seen)
+    return made.with_traceback(error.__traceback__)
+
+
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))

@@ -1,11 +1,13 @@
 """No secret reaches the terminal, a log or the ledger."""
 
 import os
+import re
 import socketserver
 import stat
 import subprocess
 import sys
 import threading
+import traceback
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import turnmill
 from tests.servers import free_port
 from turnmill import Agent, Model
 from turnmill.agents.definition import Definition
@@ -97,6 +100,32 @@ def test_what_python_prints_by_itself_is_redacted():
         fail()"""
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert (printed.count("me:[hidden]@host"), printed.count("S3CRET")) == (3, 0)
+
+
+def test_a_programs_own_log_handlers_get_no_secret(caplog):
+    from turnmill.orchestrator.housekeeping import log
+
+    os.environ["SHOP_KEY"] = key = "S3C" + "RET-0123"
+    try:
+        try:
+            raise KeyError(key)
+        except KeyError as cause:
+            raise OSError(f"db://me:{key.lower()}@host") from cause
+    except OSError as error:
+        log.exception("Round %d failed: %s", 3, error)
+    (record,) = caplog.records
+    # Error trackers read the exception, and not the text that is made of it.
+    for text in caplog.text, "".join(traceback.format_exception(record.exc_info[1])):
+        assert "S3CRET" not in text.upper()
+        assert "OSError: db://me:[hidden]@host" in text and "KeyError: '[hidden]'" in text
+        assert "in test_a_programs_own_log_handlers" in text
+    assert record.getMessage() == "Round 3 failed: db://me:[hidden]@host"
+
+
+def test_every_module_that_logs_a_traceback_redacts_it():
+    for path in Path(turnmill.__file__).parent.rglob("*.py"):
+        if re.search(r"log\.exception\(|exc_info=", source := path.read_text()):
+            assert "log = redacted_logger(__name__)" in source, path
 
 
 @pytest.mark.parametrize("password", ["aS3CRET/b", "a#S3CRET", "a@S3CRET", "a?S3CRET/b@c"])

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 import re
 import secrets
@@ -30,8 +29,9 @@ from turnmill.ledger import actions, holds, hosting, leases, pages
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.recovery.leases import dead_among, expire
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 # Each batch at work has threads and connections of its own. Later ones wait their turn.
 AT_ONCE = 8

@@ -1,7 +1,6 @@
 """A worker's line to the ledger: group commit, on one thread, through any outage."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
@@ -18,10 +17,11 @@ from turnmill.ledger.database import Database
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Commit, Ring, Take, Work
+from turnmill.redaction import redacted_logger
 
 P = ParamSpec("P")
 T = TypeVar("T")
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 
 Operation = Take | Commit

@@ -1,7 +1,6 @@
 """What every worker does between steps, so that there is no scheduler to deploy."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 from turnmill.ledger import caps, leases, schedule
@@ -16,8 +15,9 @@ from turnmill.orchestrator.recovery.redelivery import Redelivery
 from turnmill.orchestrator.recovery.takeover import Takeover
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.sweep import Reading
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 _BUSY_INTERVAL = 0.5
 _IDLE_INTERVAL = 1.0

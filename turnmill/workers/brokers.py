@@ -1,7 +1,6 @@
 """Ringing for steps, through Redis or within the process."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,13 +12,14 @@ from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.work import Ring
 from turnmill.orchestrator.broker import queue_name
+from turnmill.redaction import redacted_logger
 from turnmill.workers.app import FLEET
 from turnmill.workers.celery_internals.messages import envelope
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox
 from turnmill.workers.redis_address import TROUBLE, RedisAddress
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 
 class MemoryBroker:

@@ -1,7 +1,6 @@
 """One worker process of a fleet. The supervisor starts it, and beats for it."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -16,6 +15,7 @@ from turnmill.ledger.leases import Offer
 from turnmill.orchestrator.broker import Broker
 from turnmill.orchestrator.observer import Observer
 from turnmill.orchestrator.worker import Worker, offer_of, queues_of
+from turnmill.redaction import redacted_logger
 from turnmill.workers import host
 from turnmill.workers.app import FLEET, workers
 from turnmill.workers.brokers import MemoryBroker, RedisBroker
@@ -24,7 +24,7 @@ from turnmill.workers.embedded import start_memory_consumer, worker_name
 from turnmill.workers.heartbeat import Heartbeat
 from turnmill.workers.redis_address import RedisAddress
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Renewing leases from outside the event loop, so that a busy or blocked worker keeps its steps."""
 
-import logging
 import threading
 
 from turnmill.errors import ServerError
 from turnmill.ledger import leases
 from turnmill.ledger.database import Database
 from turnmill.ledger.timing import beat_seconds
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 
 class Heartbeat:

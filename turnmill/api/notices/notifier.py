@@ -5,7 +5,6 @@ receiver that is slow or dead holds up no step.
 """
 
 import asyncio
-import logging
 import threading
 import time
 from collections import Counter
@@ -23,8 +22,9 @@ from turnmill.ledger.database import Database
 from turnmill.ledger.notices import Subscription
 from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.work import HOLDS
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 LOOK_EVERY = 1.0
 # How long one that is finishing goes on without a delivery.

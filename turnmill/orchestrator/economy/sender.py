@@ -5,7 +5,6 @@ them begin a wave, and accepts each result once.
 """
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -26,8 +25,9 @@ from turnmill.orchestrator.served import ServedBatch
 from turnmill.providers import Client, ProviderError
 from turnmill.providers.batch_apis import MOST_REQUESTS, batch_api
 from turnmill.providers.exchange import may_pass
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 _QUIET_FOR = 0.5
 _GATHER_AT_MOST = 60.0

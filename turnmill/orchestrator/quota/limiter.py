@@ -1,7 +1,6 @@
 """A worker's side of the limiter."""
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 
@@ -18,8 +17,9 @@ from turnmill.orchestrator.quota.health import Health
 from turnmill.orchestrator.quota.schedule import HORIZON, Grant, Need
 from turnmill.orchestrator.quota.waiters import Waiters
 from turnmill.providers import Limits, ProviderError, Response
+from turnmill.redaction import redacted_logger
 
-log = logging.getLogger(__name__)
+log = redacted_logger(__name__)
 
 _REPORT_EVERY = 0.5
 _ASK_AT_MOST_EVERY = 0.03

@@ -1,13 +1,14 @@
 """Celery's consumer, less the work that a doorbell does not need."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from celery.utils.functional import noop
 from celery.worker import consumer
 
-log = logging.getLogger(__name__)
+from turnmill.redaction import redacted_logger
+
+log = redacted_logger(__name__)
 
 _EVENTS_AT_ONCE = 100_000
 _FLUSH_EVENTS_EVERY = 0.5
