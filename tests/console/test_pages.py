@@ -1,6 +1,7 @@
 """The console as a person uses it, in headless Chromium."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -31,12 +32,15 @@ def chromium():
 
 @pytest.fixture
 def browse(chromium):
-    """Opens signed-in pages. Whatever throws, or is blocked by a page's policy, fails the test."""
+    """Opens signed-in pages. Whatever throws, is blocked or does not load fails the test.
+
+    A test that causes such a failure adds a pattern for it to `browse.expected`.
+    """
     complaints = []
 
     def browse(console, token=desk.TOKEN, path="/", **options):
         page = stack.enter_context(chromium.new_context(base_url=console.url, **options)).new_page()
-        page.on("console", lambda message: complaints.append(message.text))
+        page.on("console", lambda said: complaints.append(f"{said.text} {said.location['url']}"))
         page.on("pageerror", lambda error: complaints.append(str(error)))
         page.goto(path)
         page.get_by_label("Your name").fill("Ada")
@@ -45,9 +49,10 @@ def browse(chromium):
         expect(page.get_by_role("button", name="Sign out")).to_be_visible()
         return page
 
+    browse.expected = []
     with ExitStack() as stack:
         yield browse
-    assert [each for each in complaints if "Failed to load resource" not in each] == []
+    assert not [c for c in complaints if not any(re.search(e, c) for e in browse.expected)]
 
 
 @pytest.fixture
@@ -69,7 +74,10 @@ def follow(page, name):
     page.get_by_role("link", name=name).first.click()
 
 
-def test_a_person_follows_a_batch_approves_a_call_and_reads_the_transcript(page, console, provider):
+def test_a_person_follows_a_batch_approves_a_call_and_reads_the_transcript(
+    browse, page, console, provider
+):
+    browse.expected += [r"status of 422 .*/resume$"]
     hold = Hold()
 
     async def script(conversation):
@@ -186,6 +194,7 @@ def test_an_evaluation_shows_what_broke_beside_how_it_went_before(page, console,
 
 @pytest.mark.parametrize("fleet", [False, True], ids=["embedded", "fleet"])
 def test_two_people_work_one_inbox_through_a_restart(stage, provider, browse, fleet):
+    browse.expected += [r"(net::ERR_|status of 401 ).*/pulse\?", r"status of 422 .*/approvals"]
     work_on(stage, fleet)
     deployment = Deployment.from_environment()
     batch = turnmill.run(desk.agent, [f"refund A{n}" for n in range(8)], name="b")
@@ -264,6 +273,7 @@ def test_on_a_phone_a_customer_is_found_and_every_page_fits(browse, console, pro
 
 @pytest.mark.parametrize("fleet", [False, True], ids=["embedded", "fleet"])
 def test_two_days_files_are_uploaded_run_compared_and_looked_up(stage, provider, browse, fleet):
+    browse.expected += [r"status of 422 .*/start", r"net::ERR_(CONNECTION_|EMPTY_RESPONSE)"]
     work_on(stage, fleet)
 
     def upload(name, text):
