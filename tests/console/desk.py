@@ -15,6 +15,7 @@ from turnmill import Agent, ToolError, tool
 from turnmill.api.deployment import Deployment
 from turnmill.api.host import Host
 from turnmill.ledger import claims, leases, schedule
+from turnmill.ledger.work import Take
 from turnmill.server.access import Access
 from turnmill.server.listener import Server
 from turnmill.simulator import Turn, call
@@ -68,7 +69,7 @@ def kill_mid_call(batch):
     database = batch.deployment.database
     lease = new_lease(database)
     due = database.write(schedule.take_due, [batch.id], [""], [], 100)
-    database.write(claims.claim, lease, {ring.id: 0 for ring in due})
+    database.write(claims.perform, lease, [Take(ring.id, lease) for ring in due], True)
     database.write(leases.expire_lease, lease)
 
 

@@ -27,7 +27,7 @@ from turnmill.ledger import (
     schedule,
     tables,
 )
-from turnmill.ledger.session import perform
+from turnmill.ledger.claims import perform
 from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import within
 from turnmill.ledger.work import HOLDS, Bill, Commit, End, NewStep, Record, Take, Turn, Wait

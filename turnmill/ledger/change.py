@@ -8,12 +8,12 @@ counts exist once. Locks are always taken in one order: worker, batch, runs by i
 import secrets
 from collections.abc import Iterable
 
-from msgspec import Struct
-from sqlalchemy import delete, select
+from msgspec import Struct, structs
+from sqlalchemy import delete, func, select
 
 from turnmill import codec, telemetry
-from turnmill.ledger import followers, ids, notices
-from turnmill.ledger.tables import attempts, lapses, records, runs, steps, tallies, traces
+from turnmill.ledger import followers, id_sql, ids, notices
+from turnmill.ledger.tables import attempts, batches, lapses, records, runs, steps, tallies, traces
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.timing import redelivery_seconds
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -30,6 +30,7 @@ from turnmill.ledger.work import (
     Reason,
     Record,
     Ring,
+    StepState,
     StoredRun,
     StoredStep,
     Turn,
@@ -56,12 +57,29 @@ class _NewStep(Struct):
     input: bytes | None
     repeatable: bool
     since: float
-    state: str = "waiting"
+    state: StepState = "waiting"
     reason: Reason | None = None
     note: bytes | None = None
     due_at: float | None = None
     hold_id: str | None = None
     internal: bool = False
+    owner: str | None = None
+    attempt: int = 0
+    reserved: int = 0
+
+    def stored(self) -> StoredStep:
+        what = self.id, self.batch_id, self.kind, self.name, self.input, self.repeatable
+        untried = self.state, self.reason, None, 0, 0, 0, 0, False
+        return StoredStep(*what, *untried, self.hold_id, self.internal, since=self.since)
+
+
+class _Claimed(Struct):
+    id: str
+    owner: str
+    attempt: int
+    reserved: int
+    repeatable: bool
+    state: str = "running"
 
 
 class _Waiting(Struct):
@@ -101,8 +119,11 @@ def _new_hold_id() -> str:
     return secrets.token_hex(8)
 
 
+EDITION = func.coalesce(runs.c.retried_at, runs.c.started_at)
+_ITS_BATCH = batches.c.id == id_sql.batch_in(runs.c.row_key)
 _LOCK_RUNS = (
-    select(*columns(runs, StoredRun))
+    select(EDITION, select(batches.c.state).where(_ITS_BATCH).scalar_subquery())
+    .add_columns(*columns(runs, StoredRun))
     .where(among(runs.c.id, "ids"))
     .order_by(runs.c.id)
     .with_for_update()
@@ -122,13 +143,20 @@ class Change:
     def __init__(self, tx: Transaction, run_ids: Iterable[str], worker: str = NOBODY) -> None:
         self.tx = tx
         self.worker = worker
+        self.runs: dict[str, StoredRun] = {}
+        # The edition of each run whose batch is active. No other may start anything.
+        self.startable: dict[str, float] = {}
         wanted = {ancestor for run in run_ids for ancestor in ids.lineage(run)}
-        self.runs = (
-            {run.id: run for run in tx.load(StoredRun, _LOCK_RUNS, ids=wanted)} if wanted else {}
-        )
+        for edition, batch_state, id, *rest in tx.all(_LOCK_RUNS, ids=wanted) if wanted else ():
+            self.runs[id] = StoredRun(id, *rest)
+            if batch_state == "active":
+                self.startable[id] = edition
+        self._as_found = {id: structs.replace(run) for id, run in self.runs.items()}
+        self._locked: dict[str, StoredStep] = {}
         self._new_runs: list[_NewRun] = []
-        self._new_steps: list[_NewStep] = []
-        self._waiting: list[_Waiting] = []
+        self._new_steps: dict[str, _NewStep] = {}
+        self._claimed: list[_Claimed] = []
+        self._waiting: dict[str, _Waiting] = {}
         self._removed: list[str] = []
         self._ended: list[StoredRun] = []
         self._records: list[Record] = []
@@ -138,7 +166,28 @@ class Change:
 
     def lock_steps(self, step_ids: Iterable[str]) -> dict[str, StoredStep]:
         """Lock steps of the runs that this change holds."""
-        return {step.id: step for step in self.tx.load(StoredStep, _LOCK_STEPS, ids=step_ids)}
+        found = {step.id: step for step in self.tx.load(StoredStep, _LOCK_STEPS, ids=step_ids)}
+        self._locked |= found
+        return found
+
+    def step(self, id: str) -> StoredStep | None:
+        """A step that this change has locked or made, unless it has since been dealt with."""
+        if step := self._locked.get(id):
+            return step
+        new = self._new_steps.get(id)
+        return new.stored() if new and not new.owner and id not in self._waiting else None
+
+    def claim(self, step: StoredStep, reserved: int) -> None:
+        """Start a new attempt at a ready step, noting the most that it can cost."""
+        step.state, step.owner, step.reserved = "running", self.worker, reserved
+        step.attempt += 1
+        if new := self._new_steps.get(step.id):
+            new.state, new.owner, new.attempt = "running", self.worker, step.attempt
+            new.reserved, new.repeatable = reserved, step.repeatable
+        else:
+            self._claimed.append(
+                _Claimed(step.id, self.worker, step.attempt, reserved, step.repeatable)
+            )
 
     def tally(self, id: str, worker: str | None = None) -> Tally:
         key = (ids.batch_of(id), worker or self.worker)
@@ -171,9 +220,7 @@ class Change:
             self.add_step(run.id, turn.number + 1, NewStep("reconcile"))
 
     def add_step(self, run: str, turn: int, new: NewStep) -> str:
-        reconciles = new.kind == "reconcile"
-        id = ids.reconcile_id(run, turn) if reconciles else ids.step_id(run, turn, new.position)
-        batch, now = ids.batch_of(run), self.tx.now
+        id, batch, now = new.id(run, turn), ids.batch_of(run), self.tx.now
         step = _NewStep(
             id, batch, new.kind, new.name, new.tool_queue, new.input, new.repeatable, now
         )
@@ -188,32 +235,34 @@ class Change:
             step.state, step.due_at = "ready", now + redelivery_seconds()
         else:
             step.reason, step.due_at = "due", 0
-        self._new_steps.append(step)
+        self._new_steps[id] = step
         return id
 
     def put_back(self, step: StoredStep, wait: Wait) -> None:
         self._count_hold(step.id, (wait.reason in HOLDS) - (step.reason in HOLDS))
         self._end_hold(step, "released")
-        self._waiting.append(
-            _Waiting(
-                step.id,
-                wait.reason,
-                note=None if wait.note is None else codec.dumps(wait.note),
-                due_at=None if wait.delay is None else self.tx.now + wait.delay,
-                since=wait.since or self.tx.now,
-                failures=step.failures,
-                crashes=step.crashes,
-                reserved=wait.needs,
-                approved=step.approved and not wait.repeats,
-                repeats=wait.repeats or step.repeats,
-                once=wait.once or step.once,
-                hold_id=_new_hold_id() if wait.reason in HOLDS else None,
-                max_tokens=wait.max_tokens or step.max_tokens,
-            )
+        self._locked.pop(step.id, None)
+        self._waiting[step.id] = _Waiting(
+            step.id,
+            wait.reason,
+            note=None if wait.note is None else codec.dumps(wait.note),
+            due_at=None if wait.delay is None else self.tx.now + wait.delay,
+            since=wait.since or self.tx.now,
+            failures=step.failures,
+            crashes=step.crashes,
+            reserved=wait.needs,
+            approved=step.approved and not wait.repeats,
+            repeats=wait.repeats or step.repeats,
+            once=wait.once or step.once,
+            hold_id=_new_hold_id() if wait.reason in HOLDS else None,
+            max_tokens=wait.max_tokens or step.max_tokens,
         )
 
     def remove(self, step: StoredStep) -> None:
-        self._removed.append(step.id)
+        self._locked.pop(step.id, None)
+        # One that comes and goes within a change is never written.
+        if not self._new_steps.pop(step.id, None):
+            self._removed.append(step.id)
         if step.reason in HOLDS:
             self._count_hold(step.id, -1)
             self._end_hold(step, "finished")
@@ -285,9 +334,11 @@ class Change:
         if self._removed:
             tx.execute(_REMOVE_STEPS, ids=self._removed)
         tx.write("insert", runs, self._new_runs)
-        tx.write("update", runs, list(self.runs.values()))
-        tx.write("update", steps, self._waiting)
-        tx.write("insert", steps, self._new_steps)
+        changed = [run for id, run in self.runs.items() if run != self._as_found.get(id)]
+        tx.write("update", runs, changed)
+        tx.write("insert", steps, [*self._new_steps.values()])
+        tx.write("update", steps, self._claimed)
+        tx.write("update", steps, [*self._waiting.values()])
         tx.write("insert", records, self._records)
         tx.write("insert", attempts, self._attempts)
         for lapse in self._lapses:
@@ -301,9 +352,10 @@ class Change:
             ran = (run for run in self._ended if run.id not in never_ran)
             tx.write("insert", traces, [_Untraced(r.id, r.ended_at, r.error_kind) for r in ran])
         tx.write("add", tallies, [self._tallies[key] for key in sorted(self._tallies)])
-        ready = (step for step in self._new_steps if step.state == "ready")
         return [
-            Ring(step.id, step.batch_id, step.kind, step.name, step.tool_queue) for step in ready
+            Ring(id, step.batch_id, step.kind, step.name, step.tool_queue)
+            for id, step in self._new_steps.items()
+            if step.state == "ready" and id not in self._waiting
         ]
 
     def _report_to(self, parent: StoredRun, child: StoredRun, end: End) -> None:

@@ -1,71 +1,50 @@
-"""Claim, work, commit: the two ends of a step."""
+"""Claim, work, commit: the two ends of a step, for a group of steps at once."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from msgspec import Struct
-from sqlalchemy import Integer, bindparam, cast, delete, func, select, update
+from sqlalchemy import delete, select
 
 from turnmill import codec
-from turnmill.ledger import effects, ids, leases, workspaces
+from turnmill.ledger import effects, ids, workspaces
 from turnmill.ledger.change import Change
-from turnmill.ledger.tables import UNDER_WAY, attempts, batches, gates, records, rows, runs, steps
-from turnmill.ledger.transaction import Transaction, among, columns, pairs
-from turnmill.ledger.work import (
-    Bookmark,
-    Commit,
-    End,
-    History,
-    Record,
-    Ring,
-    StoredStep,
-    Take,
-    Turn,
-    Wait,
-    Work,
-)
+from turnmill.ledger.histories import histories, inputs
+from turnmill.ledger.tables import attempts, batches, steps
+from turnmill.ledger.transaction import Transaction, among, columns
+from turnmill.ledger.work import Commit, End, ForeseenStep, Ring, StoredStep, Take, Turn, Wait, Work
 
-_STARTABLE = (
+Operation = Take | Commit
+# Each operation's result, and the steps that have become ready.
+Outcome = tuple[list[Any], list[Ring]]
+
+_PEEK = select(*columns(steps, StoredStep)).where(
     among(steps.c.id, "ids"),
     steps.c.state == "ready",
     select(batches.c.state).where(batches.c.id == steps.c.batch_id).scalar_subquery() == "active",
 )
-_PEEK = select(*columns(steps, StoredStep)).where(*_STARTABLE)
-_CLAIM = (
-    update(steps)
-    .where(*_STARTABLE)
-    .values(state="running", owner=bindparam("worker"), attempt=steps.c.attempt + 1, reserved=0)
-    .returning(*columns(steps, StoredStep))
-)
-_RUNS = (
-    select(runs.c.id, runs.c.member, rows.c.input, func.coalesce(runs.c.opening, rows.c.opening))
-    .add_columns(func.coalesce(runs.c.retried_at, runs.c.started_at), runs.c.segment)
-    .join_from(runs, rows, rows.c.key == runs.c.row_key)
-    .where(among(runs.c.id, "ids"))
-)
-_SINCE = pairs("since")
-_RECORDS = select(*columns(records, Record)).join_from(
-    _SINCE,
-    records,
-    (records.c.run_id == _SINCE.c.key) & (records.c.turn >= cast(_SINCE.c.value, Integer)),
-)
-_CHILDREN = select(runs.c.id, runs.c.member, runs.c.opening).where(among(runs.c.id, "ids"))
-_INPUTS = select(rows.c.key, rows.c.input).where(among(rows.c.key, "keys"))
 
 
-class _Reservation(Struct):
-    id: str
-    reserved: int
+def perform(
+    tx: Transaction, lease: str, operations: Sequence[Operation], alive: bool = False
+) -> Outcome:
+    """Do a group's operations in their order, with a fixed number of statements.
 
-
-class _Declaration(Struct):
-    id: str
-    repeatable: bool
-
-
-class _Gate(Struct):
-    name: str
-    next_at: float
+    So a step can be made by one of them and claimed by a later one.
+    """
+    now, results, rings = time.monotonic(), {}, []
+    # A lease that has ended claims nothing: nobody would recover the step, or count its cost.
+    writes = [op for op in operations if isinstance(op, Commit) or (alive and op.lease == lease)]
+    if writes:
+        group = _Group(tx, lease, writes, now)
+        results = {id(op): group.apply(op) for op in writes}
+        rings = group.change.write()
+    takes = [op for op in operations if isinstance(op, Take)]
+    looks = [take for take in takes if not take.lease]
+    seen = peek(tx, [take.id for take in looks])
+    results |= {id(take): Work(seen[take.id], now) for take in looks if take.id in seen}
+    furnish(tx, [(take, work) for take in takes if isinstance(work := results.get(id(take)), Work)])
+    return [results.get(id(op)) for op in operations], rings
 
 
 def peek(tx: Transaction, step_ids: Collection[str]) -> dict[str, StoredStep]:
@@ -73,69 +52,16 @@ def peek(tx: Transaction, step_ids: Collection[str]) -> dict[str, StoredStep]:
     return {step.id: step for step in tx.load(StoredStep, _PEEK, ids=step_ids)} if step_ids else {}
 
 
-def claim(tx: Transaction, worker: str, reservations: Mapping[str, int]) -> dict[str, StoredStep]:
-    """Start a new attempt at each step that is ready, noting the most that it can cost."""
-    if not reservations:
-        return {}
-    claimed = tx.load(StoredStep, _CLAIM, ids=reservations, worker=worker)
-    for step in claimed:
-        step.reserved = reservations[step.id]
-    tx.write("update", steps, [_Reservation(s.id, s.reserved) for s in claimed if s.reserved])
-    return {step.id: step for step in claimed}
-
-
-def declare(tx: Transaction, claimed: Iterable[tuple[Work, bool]]) -> None:
-    """Note whether the code that starts each call allows a repeat, which recovery then goes by."""
-    changed = []
-    for work, repeatable in claimed:
-        if work.step.repeatable != repeatable:
-            work.step.repeatable, work.redeclared = repeatable, True
-            changed.append(_Declaration(work.step.id, repeatable))
-    tx.write("update", steps, changed)
-
-
-def claim_through_gate(
-    tx: Transaction,
-    lease: str,
-    seen: StoredStep,
-    take: Take,
-    tool: str,
-    at_once: int | None,
-    per_minute: float | None,
-) -> Work | float | None:
-    """Claim a call within its tool's fleet-wide limits, or give the seconds to wait for them."""
-    if leases.serial(tx, lease) is None:
-        return None
-    if not peek(tx, [seen.id]):
-        # This very claim may have been made already, and its reply lost.
-        mine = steps.c.owner == lease, steps.c.attempt > seen.attempt, steps.c.state == "running"
-        query = select(*columns(steps, StoredStep)).where(steps.c.id == seen.id, *mine)
-        return _gated_work(tx, next(iter(tx.load(StoredStep, query)), None), seen, take)
-    tx.write("ensure", gates, [_Gate(tool, 0)])
-    next_at = tx.scalar(select(gates.c.next_at).where(gates.c.name == tool).with_for_update())
-    if next_at > tx.now:
-        return float(next_at - tx.now)
-    if at_once:
-        calls = steps.c.state == "running", steps.c.name.endswith(f"/{tool}", autoescape=True)
-        if tx.scalar(select(func.count()).where(UNDER_WAY, *calls)) >= at_once:
-            return 0.05
-    if per_minute:
-        # A caller always comes a little after its time. That much is not held against the next.
-        tx.write("update", gates, [_Gate(tool, max(next_at, tx.now - 0.05) + 60 / per_minute)])
-    return _gated_work(tx, claim(tx, lease, {seen.id: 0}).get(seen.id), seen, take)
-
-
-def _gated_work(
-    tx: Transaction, step: StoredStep | None, seen: StoredStep, take: Take
-) -> Work | None:
-    if step is None:
-        return None
-    key = ids.row_key_of(step.id)
-    work = Work(step, time.monotonic(), row=inputs(tx, [key])[key])
-    work.redeclared = seen.repeatable != take.repeatable
-    declare(tx, [(work, bool(take.repeatable))])
-    effects.consult(tx, [(work, take.intent)] if take.intent else [])
-    return work
+def furnish(tx: Transaction, taken: Sequence[tuple[Take, Work]]) -> None:
+    """Add to each piece of work what was asked for beside its step."""
+    found = histories(tx, {ids.run_of(t.id): t.bookmark for t, _ in taken if t.load == "history"})
+    rows = inputs(tx, {ids.row_key_of(take.id) for take, _ in taken if take.load == "row"})
+    for take, work in taken:
+        if take.load == "history":
+            work.history = found.get(ids.run_of(take.id))
+        elif take.load == "row":
+            work.row = rows.get(ids.row_key_of(take.id))
+    effects.consult(tx, [(work, take.intent) for take, work in taken if take.intent])
 
 
 def is_running(tx: Transaction, step: StoredStep) -> bool:
@@ -143,49 +69,50 @@ def is_running(tx: Transaction, step: StoredStep) -> bool:
     return tx.scalar(select(steps.c.id).where(steps.c.id == step.id, *mine)) is not None
 
 
-def histories(tx: Transaction, wanted: Mapping[str, Bookmark | None]) -> dict[str, History]:
-    """The histories of runs, each from its bookmark if that still holds."""
-    if not wanted:
-        return {}
-    found, since = {}, {}
-    for id, member, row, opening, edition, segment in tx.all(_RUNS, ids=wanted):
-        found[id] = history = History(id, member, row, opening, [], edition)
-        since[id] = segment
-        if (mark := wanted[id]) and mark.edition == edition and mark.turn > segment:
-            history.continues, since[id] = True, mark.turn
-    children = {}
-    for record in sorted(tx.load(Record, _RECORDS, since=codec.dumps(since).decode()), key=_place):
-        found[record.run_id].records.append(record)
-        if record.kind == "child":
-            children[ids.step_id(record.run_id, *_place(record))] = record
-    for id, member, opening in tx.all(_CHILDREN, ids=children) if children else ():
-        children[id].name, children[id].input = member, opening
-    return found
+class _Group:
+    def __init__(
+        self, tx: Transaction, lease: str, writes: Sequence[Operation], now: float
+    ) -> None:
+        step_ids = {op.step.id if isinstance(op, Commit) else op.id for op in writes}
+        self.change = Change(tx, map(ids.run_of, step_ids), lease)
+        self.change.lock_steps(step_ids)
+        self._now = now
+        self._accepted: set[int] = set()
 
+    def apply(self, operation: Operation) -> Work | bool | None:
+        return self._commit(operation) if isinstance(operation, Commit) else self._claim(operation)
 
-def _place(record: Record) -> tuple[int, int]:
-    return record.turn, record.position
+    def _claim(self, take: Take) -> Work | None:
+        step = self.change.step(take.id)
+        if not step or step.state != "ready" or ids.run_of(step.id) not in self.change.startable:
+            return None
+        if take.tool not in (None, step.name):
+            return None
+        if take.foreseen and not self._is_as_foreseen(take.foreseen, step):
+            return None
+        work = Work(step, self._now)
+        # Recovery goes by what the code that starts a call says of repeating it.
+        if take.repeatable not in (None, step.repeatable):
+            step.repeatable, work.redeclared = not step.repeatable, True
+        self.change.claim(step, take.reserved)
+        return work
 
+    def _commit(self, commit: Commit) -> bool:
+        step = self.change.step(commit.step.id)
+        if not step or not _is_current(commit, step):
+            return False
+        if isinstance(commit.step, ForeseenStep) and not self._is_as_foreseen(commit.step, step):
+            return False
+        _apply(self.change, commit, step)
+        self._accepted.add(id(commit))
+        return True
 
-def inputs(tx: Transaction, keys: Collection[int]) -> dict[int, bytes]:
-    return dict(tx.all(_INPUTS, keys=keys)) if keys else {}
-
-
-def commit(
-    tx: Transaction, worker: str, commits: Sequence[Commit]
-) -> tuple[dict[str, Commit], list[Ring]]:
-    """Record what steps did. Returns the accepted commits by step, and the steps that follow."""
-    if not commits:
-        return {}, []
-    change = Change(tx, (ids.run_of(commit.step.id) for commit in commits), worker)
-    current = change.lock_steps(commit.step.id for commit in commits)
-    accepted = {}
-    for commit in commits:
-        step = current.get(commit.step.id)
-        if step and step.id not in accepted and _is_current(commit, step):
-            _apply(change, commit, step)
-            accepted[step.id] = commit
-    return accepted, change.write()
+    def _is_as_foreseen(self, foreseen: ForeseenStep, step: StoredStep) -> bool:
+        if step.state != "ready" or step.attempt:
+            return False
+        if self.change.startable.get(ids.run_of(step.id)) != foreseen.edition:
+            return False
+        return all(commit.accepted or id(commit) in self._accepted for commit in foreseen.after)
 
 
 def _is_current(commit: Commit, step: StoredStep) -> bool:

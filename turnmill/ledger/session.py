@@ -12,7 +12,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
 
 from turnmill.errors import ServerError
-from turnmill.ledger import claims, effects, ids, leases
+from turnmill.ledger import leases
+from turnmill.ledger.claims import Operation, Outcome, perform
 from turnmill.ledger.database import Database
 from turnmill.ledger.timing import lease_seconds
 from turnmill.ledger.transaction import Transaction
@@ -23,10 +24,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = redacted_logger(__name__)
 
-
-Operation = Take | Commit
-Outcome = tuple[list[Any], list[Ring]]
-
 # PostgreSQL hangs up on a statement of a gigabyte, which would look like an endless outage.
 _GROUP_BYTES = 50_000_000
 # A server that stands still gives no error, but leases run out all the same.
@@ -36,6 +33,8 @@ _STANDSTILL = 0.7  # of a lease
 _SPACING_PER_STEP = 0.0002
 _SPACING_PER_SECOND_OF_CALL = 0.025
 _SPACING_CAPS = 0.025, 0.1
+# Turns of the event loop in which a commit leads to the next steps, and those hand in their claims.
+_TURNS_TO_RELAY = 3
 
 
 class Session:
@@ -110,7 +109,11 @@ class Session:
     async def _flush(self) -> None:
         while self._pending:
             wait = self._flushed_at + self._spacing() - time.monotonic()
-            await asyncio.sleep(wait if wait > 0.001 else 0)
+            if wait > 0.001:
+                await asyncio.sleep(wait)
+            else:
+                for _ in range(_TURNS_TO_RELAY):
+                    await asyncio.sleep(0)
             self._flushed_at = time.monotonic()
             group, self._pending = self._pending, []
             # A result is saved even if its task has been cancelled.
@@ -139,7 +142,9 @@ class Session:
             elif group and not group[0][1].done():
                 group[0][1].set_exception(error)
             return
-        for (_, future), result in zip(group, results, strict=True):
+        for (operation, future), result in zip(group, results, strict=True):
+            if isinstance(operation, Commit):
+                operation.accepted = result
             if not future.done():
                 future.set_result(result)
         _tell(self._ring, rings)
@@ -150,7 +155,7 @@ class Session:
 
     def _apply(self, operations: Sequence[Operation]) -> Outcome:
         if all(isinstance(op, Take) and not op.lease for op in operations):
-            return self.database.read(perform, None, operations)
+            return self.database.read(perform, "", operations)
         outcome = self.database.write(self._apply_once, operations)
         self._in_doubt = None
         return outcome
@@ -222,34 +227,3 @@ def _weight(operations: Sequence[Operation]) -> int:
 def _unless_cancelled(deliver: Callable[[], None]) -> None:
     with suppress(asyncio.InvalidStateError):
         deliver()
-
-
-def perform(
-    tx: Transaction, lease: str | None, operations: Sequence[Operation], alive: bool = False
-) -> Outcome:
-    """Do a group's operations with a fixed number of statements, and give each one's result."""
-    now = time.monotonic()
-    takes = [op for op in operations if isinstance(op, Take)]
-    commits = [op for op in operations if isinstance(op, Commit)]
-    accepted, rings = claims.commit(tx, lease or "", commits)
-    found = claims.peek(tx, [take.id for take in takes if not take.lease])
-    # A lease that has ended claims nothing: nobody would recover the step, or count its cost.
-    if alive and lease:
-        found |= claims.claim(tx, lease, {t.id: t.reserved for t in takes if t.lease == lease})
-
-    takes = [take for take in takes if take.id in found]
-    bookmarks = {ids.run_of(t.id): t.bookmark for t in takes if t.load == "history"}
-    histories = claims.histories(tx, bookmarks)
-    keys = {t.id: ids.row_key_of(t.id) for t in takes if t.load == "row"}
-    rows = claims.inputs(tx, set(keys.values()))
-    work = {
-        id: Work(step, now, histories.get(ids.run_of(id)), rows.get(keys.get(id, 0)))
-        for id, step in found.items()
-    }
-    claims.declare(tx, [(work[t.id], t.repeatable) for t in takes if t.repeatable is not None])
-    effects.consult(tx, [(work[t.id], t.intent) for t in takes if t.intent])
-    results = [
-        work.get(op.id) if isinstance(op, Take) else accepted.get(op.step.id) is op
-        for op in operations
-    ]
-    return results, rings

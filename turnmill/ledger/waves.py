@@ -10,7 +10,8 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Update, and_, delete, select, update
 
-from turnmill.ledger import allowances, batches, claims, ids, leases
+from turnmill.ledger import allowances, batches, ids, leases
+from turnmill.ledger.histories import histories
 from turnmill.ledger.tables import steps, tallies, waves
 from turnmill.ledger.tallies import WAVE_PREFIX
 from turnmill.ledger.transaction import Transaction, among, columns, within
@@ -86,8 +87,8 @@ def with_histories(
     still_there = _of_wave(wave) if wave else steps.c.reason == "pool"
     query = select(*columns(steps, StoredStep)).where(among(steps.c.id, "ids"), still_there)
     found = sorted(tx.load(StoredStep, query, ids=step_ids), key=lambda s: _furthest_first(s.id))
-    histories = claims.histories(tx, {ids.run_of(step.id): None for step in found})
-    return [(step, histories[ids.run_of(step.id)]) for step in found]
+    by_run = histories(tx, {ids.run_of(step.id): None for step in found})
+    return [(step, by_run[ids.run_of(step.id)]) for step in found]
 
 
 def begin(

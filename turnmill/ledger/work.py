@@ -13,6 +13,7 @@ from turnmill.redaction import redact
 from turnmill.tools import ToolResult
 
 Kind = Literal["infer", "tool", "reconcile", "child"]
+StepState = Literal["ready", "running", "waiting"]
 
 # Why a step waits. Only a person ends a hold; the other waits end by themselves. In economy
 # mode a model call waits in the pool, and then in a wave.
@@ -74,7 +75,7 @@ class StoredStep(Struct):
     name: str
     input: bytes | None
     repeatable: bool
-    state: Literal["ready", "running", "waiting"]
+    state: StepState
     reason: Reason | None
     owner: str | None
     attempt: int
@@ -101,6 +102,24 @@ class StoredStep(Struct):
         made = Record(run, turn, position, "tool", self.name, self.input, result, outcome, effect)
         made.internal = self.internal
         return made
+
+
+class ForeseenStep(StoredStep, kw_only=True):
+    """A new step as its worker expects to find it, without having looked.
+
+    That holds if its run is still at this `edition`, and the commits that it comes `after` were
+    accepted. Otherwise the ledger refuses its claim and its commit.
+    """
+
+    edition: float
+    after: "list[Commit]"
+
+    @classmethod
+    def of(cls, id: str, kind: Kind, edition: float, after: "list[Commit]") -> "ForeseenStep":
+        untried = "ready", None, None, 0, 0, 0, 0, False
+        return cls(
+            id, ids.batch_of(id), kind, "", None, True, *untried, edition=edition, after=after
+        )
 
 
 class Record(Struct):
@@ -160,7 +179,8 @@ class Bookmark(Struct):
 class Take(Struct):
     """Look at a step or, given a lease, claim it.
 
-    `repeatable` is what the code that is about to make a tool call declares.
+    `repeatable` is what the code that is about to make a tool call declares. A claim fails if
+    the step is not the `tool` or the `foreseen` one that its task has prepared for.
     """
 
     id: str
@@ -170,6 +190,8 @@ class Take(Struct):
     bookmark: Bookmark | None = None
     repeatable: bool | None = None
     intent: Intent | None = None
+    tool: str | None = None
+    foreseen: ForeseenStep | None = None
 
 
 class Work(Struct):
@@ -200,6 +222,11 @@ class NewStep(Struct):
     note: str | None = None
     first: Kind = "infer"
     internal: bool = False
+
+    def id(self, run: str, turn: int) -> str:
+        if self.kind == "reconcile":
+            return ids.reconcile_id(run, turn)
+        return ids.step_id(run, turn, self.position)
 
 
 class Turn(Struct):
@@ -285,6 +312,8 @@ class Commit(Struct):
     files: dict[str, bytes | None] | None = None
     # Said in the transcript, of a call that was answered from the record of effects.
     remark: str | None = None
+    # The ledger's answer, once that is durable.
+    accepted: bool = False
 
 
 class Ring(Struct):

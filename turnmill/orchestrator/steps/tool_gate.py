@@ -2,7 +2,7 @@
 
 import asyncio
 
-from turnmill.ledger import claims
+from turnmill.ledger import gates
 from turnmill.ledger.session import Session
 from turnmill.ledger.work import StoredStep, Take, Work
 from turnmill.orchestrator.slots import Share, Slots
@@ -60,7 +60,7 @@ class ToolGate:
                 found = await session.take(take)
             else:
                 limits = take, tool.name, tool.fleet_concurrency, tool.per_minute
-                found = await session.write(claims.claim_through_gate, session.lease, seen, *limits)
+                found = await session.write(gates.claim, session.lease, seen, *limits)
             return found
         finally:
             if not isinstance(found, Work):
