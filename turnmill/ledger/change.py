@@ -69,8 +69,14 @@ class _NewStep(Struct):
 
     def stored(self) -> StoredStep:
         what = self.id, self.batch_id, self.kind, self.name, self.input, self.repeatable
-        untried = self.state, self.reason, None, 0, 0, 0, 0, False
-        return StoredStep(*what, *untried, self.hold_id, self.internal, since=self.since)
+        return StoredStep(
+            *what,
+            self.state,
+            self.reason,
+            hold_id=self.hold_id,
+            internal=self.internal,
+            since=self.since,
+        )
 
 
 class _Claimed(Struct):

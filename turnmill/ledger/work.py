@@ -72,17 +72,17 @@ class StoredStep(Struct):
     id: str
     batch_id: int
     kind: Kind
-    name: str
-    input: bytes | None
-    repeatable: bool
-    state: StepState
-    reason: Reason | None
-    owner: str | None
-    attempt: int
-    failures: int
-    crashes: int
-    reserved: int
-    approved: bool
+    name: str = ""
+    input: bytes | None = None
+    repeatable: bool = True
+    state: StepState = "ready"
+    reason: Reason | None = None
+    owner: str | None = None
+    attempt: int = 0
+    failures: int = 0
+    crashes: int = 0
+    reserved: int = 0
+    approved: bool = False
     hold_id: str | None = None
     internal: bool = False
     rings: int = 0
@@ -113,13 +113,6 @@ class ForeseenStep(StoredStep, kw_only=True):
 
     edition: float
     after: "list[Commit]"
-
-    @classmethod
-    def of(cls, id: str, kind: Kind, edition: float, after: "list[Commit]") -> "ForeseenStep":
-        untried = "ready", None, None, 0, 0, 0, 0, False
-        return cls(
-            id, ids.batch_of(id), kind, "", None, True, *untried, edition=edition, after=after
-        )
 
 
 class Record(Struct):

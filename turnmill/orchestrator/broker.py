@@ -11,6 +11,9 @@ class Broker(Protocol):
 
     def ring(self, queue: str, batch: str, rings: Sequence[Ring]) -> None: ...
 
+    def deliver(self, queue: str, batch: str, ring: Ring) -> bool:
+        """Hand a message straight to this process's consumer, if that is running."""
+
     async def depths(self, queues: Sequence[str]) -> list[int] | None:
         """How many messages wait in each queue, or None if the broker is away."""
 

@@ -85,8 +85,9 @@ class Housekeeping:
         finally:
             if surveyed:
                 surveyed.set_result(None)
-        await redelivery.defer()
-        moved = await self._takeover.catch_up(filter(None, map(roster.get, reading.ids)))
+        fresh = [served for id in reading.ids if (served := roster.get(id))]
+        await redelivery.defer(fresh)
+        moved = await self._takeover.catch_up(fresh)
         if runtime.tasks.draining:
             return
         await roster.adoption.adopt(roster.strangers, self._membership.peers)

@@ -3,6 +3,7 @@
 They are only a saving. Whatever other workers have recorded since is read and played as usual.
 """
 
+from turnmill.orchestrator.foresight import KeptRun
 from turnmill.orchestrator.replay import Replay
 
 _MOST_RUNS = 5000
@@ -11,18 +12,25 @@ _MOST_BYTES = 64_000_000
 
 class ReplayCache:
     def __init__(self) -> None:
-        self._replays: dict[str, Replay] = {}
+        self._runs: dict[str, KeptRun] = {}
         self._bytes = 0
 
-    def take(self, run: str) -> Replay | None:
-        replay = self._replays.pop(run, None)
-        self._bytes -= replay.size if replay else 0
-        return replay
+    def get(self, run: str) -> KeptRun | None:
+        return self._runs.get(run)
 
-    def keep(self, run: str, replay: Replay) -> None:
-        """The ledger must have accepted the replay's move."""
-        self.take(run)
-        self._replays[run] = replay
-        self._bytes += replay.size
-        while len(self._replays) > _MOST_RUNS or self._bytes > _MOST_BYTES:
-            self.take(next(iter(self._replays)))
+    def take(self, run: str) -> Replay | None:
+        """Only a replay whose move the ledger has accepted can go on from the ledger's records."""
+        kept = self.drop(run)
+        return kept.replay if kept and kept.commits[0].accepted else None
+
+    def drop(self, run: str) -> KeptRun | None:
+        kept = self._runs.pop(run, None)
+        self._bytes -= kept.replay.size if kept else 0
+        return kept
+
+    def keep(self, run: str, kept: KeptRun) -> None:
+        self.drop(run)
+        self._runs[run] = kept
+        self._bytes += kept.replay.size
+        while len(self._runs) > _MOST_RUNS or self._bytes > _MOST_BYTES:
+            self.drop(next(iter(self._runs)))

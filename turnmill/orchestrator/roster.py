@@ -100,6 +100,10 @@ class Roster:
             if served := self._served.get(batch):
                 self._broker.ring(self._queue(served, tool_queue), served.batch.name, group)
 
+    def deliver(self, served: ServedBatch, ring: Ring) -> bool:
+        """Start a step's task in this process. False while its consumer is not running."""
+        return self._broker.deliver(self._queue(served, ring.tool_queue), served.batch.name, ring)
+
     async def depths(self, served: ServedBatch, tool_queues: Sequence[str]) -> list[int] | None:
         """How many messages wait in each of a batch's queues, or None if the broker is away."""
         return await self._broker.depths([self._queue(served, each) for each in tool_queues])

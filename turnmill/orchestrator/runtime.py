@@ -4,11 +4,12 @@ from turnmill import telemetry
 from turnmill.ledger import ids
 from turnmill.ledger.batches import Pause
 from turnmill.ledger.session import Session
-from turnmill.ledger.work import Commit, End, Take, Turn, Wait, Work
+from turnmill.ledger.work import Commit, End, Take, Wait, Work
 from turnmill.orchestrator.alarm import Alarm
 from turnmill.orchestrator.budget.local import LocalBudgets
 from turnmill.orchestrator.connections import Connections
 from turnmill.orchestrator.observer import Observer
+from turnmill.orchestrator.relay import Relay
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.roster import Roster
 from turnmill.orchestrator.served import ServedBatch
@@ -18,8 +19,15 @@ from turnmill.orchestrator.tasks import LiveTasks
 
 class Runtime:
     def __init__(
-        self, session: Session, tasks: LiveTasks, roster: Roster, alarm: Alarm, observer: Observer
+        self,
+        session: Session,
+        tasks: LiveTasks,
+        roster: Roster,
+        relay: Relay,
+        alarm: Alarm,
+        observer: Observer,
     ) -> None:
+        self.relay = relay
         self.session, self.tasks, self.roster, self.observer = session, tasks, roster, observer
         self.budgets = LocalBudgets(session, tasks)
         self.connections = Connections(session, tasks.most)
@@ -39,13 +47,15 @@ class Runtime:
         self, served: ServedBatch, commit: Commit, replay: Replay | None = None
     ) -> bool:
         """Whether the ledger accepted it. A `replay` that led to it is kept for the next step."""
-        if not await self.session.commit(commit):
+        accepted = self.session.commit(commit)
+        self.tasks.finish(commit.step.id)
+        if self.roster.serves(served):
+            self.relay.follow(served, commit, replay)
+        if not await accepted:
             return False
         self.observer.committed(served.batch.name, commit)
         then, run = commit.then, ids.run_of(commit.step.id)
-        if isinstance(then, Turn) and replay:
-            served.replays.keep(run, replay)
-        elif isinstance(then, Wait) and then.delay is not None:
+        if isinstance(then, Wait) and then.delay is not None:
             self._alarm.step_due_in(then.delay)
         elif isinstance(then, End) and not ids.run_of(run):
             await self._row_ended(served, then)
@@ -54,7 +64,8 @@ class Runtime:
     async def _row_ended(self, served: ServedBatch, end: End) -> None:
         # New rows are admitted a tenth of the window at a time.
         self._rows_ended += 1
-        if self._rows_ended * 10 >= min(self.tasks.concurrency, served.tally.running):
+        enough = self._rows_ended * 10 >= min(self.tasks.concurrency, served.tally.running)
+        if enough and (served.standby.is_low or end.error_kind):
             self._rows_ended = 0
             self._alarm.wake()
         if end.error_kind is None:

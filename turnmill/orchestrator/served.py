@@ -1,5 +1,6 @@
 """A batch as one worker sees it: the frozen definition, beside the code that fits it."""
 
+import math
 from typing import Any
 
 from msgspec import structs
@@ -17,6 +18,7 @@ from turnmill.orchestrator.binding import ModelBinding, route_names
 from turnmill.orchestrator.breaker import RowBreaker, ToolBreaker
 from turnmill.orchestrator.budget.sizing import MoneyPerCall
 from turnmill.orchestrator.budget.window import first_reservation
+from turnmill.orchestrator.foresight import Standby
 from turnmill.orchestrator.outage import Outage
 from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.replay_cache import ReplayCache
@@ -54,7 +56,9 @@ class ServedBatch:
         self.bindings = [each for routes in self.routes.values() for each in routes.bindings]
         self.row_breaker = RowBreaker()
         self.tool_breakers = {name: ToolBreaker() for name in self.tools}
-        self.replays = ReplayCache()
+        self.replays, self.standby = ReplayCache(), Standby()
+        # How many of its runs this worker holds before it leaves others to the rest of the fleet.
+        self.runs_here = math.inf
         # As housekeeping last read them.
         self.batch, self.tally = batch, Tally(batch.id)
         # About what a call must reserve in full, and what the latest calls have reserved.

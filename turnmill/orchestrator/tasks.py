@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,12 +52,43 @@ class LiveTasks:
         self._tasks: dict[str, asyncio.Task[object]] = {}
         self._batches: dict[int, _OfBatch] = {}
         self._slots = Slots(self.most)
+        # By run, the steps that are on their way or under way and have handed in no commit.
+        self._unfinished: dict[str, set[str]] = {}
+        self._steps_unfinished = 0
+        self._runs_of_batch: Counter[int] = Counter()
 
     def __len__(self) -> int:
         return len(self._tasks)
 
     def __contains__(self, step: object) -> bool:
         return step in self._tasks
+
+    def expect(self, step: str) -> None:
+        """Count a step whose task is about to enter."""
+        if (steps := self._unfinished.get(run := ids.run_of(step))) is None:
+            steps = self._unfinished[run] = set()
+            self._runs_of_batch[ids.batch_of(step)] += 1
+        self._steps_unfinished += step not in steps
+        steps.add(step)
+
+    def finish(self, step: str) -> None:
+        """A task that only waits for its commit keeps no other out."""
+        if step not in (steps := self._unfinished.get(run := ids.run_of(step), set())):
+            return
+        steps.remove(step)
+        self._steps_unfinished -= 1
+        if not steps:
+            del self._unfinished[run]
+            self._runs_of_batch[batch := ids.batch_of(step)] -= 1
+            if not self._runs_of_batch[batch]:
+                del self._runs_of_batch[batch]
+
+    def has_room(self, step: str, count: int, most_of_batch: float) -> bool:
+        """Whether this step can start here, with others of its run that make `count` in all."""
+        for_runs, for_steps = self._room()
+        within_share = self._runs_of_batch[ids.batch_of(step)] < most_of_batch
+        run_fits = ids.run_of(step) in self._unfinished or (for_runs > 0 and within_share)
+        return run_fits and count <= for_steps and self.may_start(step)
 
     def any_of(self, batch: int) -> bool:
         return batch in self._batches and self._batches[batch].count > 0
@@ -74,18 +106,30 @@ class LiveTasks:
 
     @property
     def capacity(self) -> int:
-        """How many tasks to hold. A parked one takes no slot, so it does not keep others out."""
-        if self.draining:
-            return 0
-        return self.concurrency + min(len(self.parked), 2 * self.concurrency)
+        """How many tasks to hold."""
+        return 0 if self.draining else len(self._tasks) + min(self._room())
+
+    def _room(self) -> tuple[int, int]:
+        """For how many more runs, and how many more steps.
+
+        It holds a run for each slot, and may hold more steps, since a run's calls go in parallel.
+        A parked task takes no slot, so it does not keep others out.
+        """
+        slots = self.concurrency
+        runs = slots + min(len(self.parked), 2 * slots)
+        return runs - len(self._unfinished), runs + slots - 1 - self._steps_unfinished
 
     def enter(self, step: str) -> bool:
         """Count the current task as this step's, unless the step has one or a drain has begun."""
         task, batch, each = asyncio.current_task(), ids.batch_of(step), self._offer.concurrency
         wanted = self.may_start(step) and self._offer.includes(batch)
-        if step in self._tasks or not wanted or not task:
+        if step in self._tasks:
+            return False
+        if not wanted or not task:
+            self.finish(step)
             return False
         self._tasks[step] = task
+        self.expect(step)
         self.idle.clear()
         if not (own := self._batches.get(batch)):
             slot = Share(Slots(each), 1) if each < self.most else None
@@ -98,6 +142,7 @@ class LiveTasks:
 
     def leave(self, step: str) -> None:
         del self._tasks[step]
+        self.finish(step)
         own = self._batches[batch := ids.batch_of(step)]
         self.worked_on.add(batch)
         own.count -= 1

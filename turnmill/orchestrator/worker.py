@@ -16,9 +16,11 @@ from turnmill.ledger.session import Session
 from turnmill.orchestrator.alarm import Alarm
 from turnmill.orchestrator.broker import Broker, queue_name
 from turnmill.orchestrator.budget.local import LeaseEnded
+from turnmill.orchestrator.foresight import Foreseen
 from turnmill.orchestrator.housekeeping import Housekeeping
 from turnmill.orchestrator.observer import Observer
 from turnmill.orchestrator.recovery.leases import Membership
+from turnmill.orchestrator.relay import Relay
 from turnmill.orchestrator.roster import Roster
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.steps.infer import infer
@@ -69,12 +71,13 @@ class Worker:
         self._offer, self._on_idle = offer, on_idle
         self.tasks = tasks = LiveTasks(offer, broker.notice_room, self._fall_idle)
         self.session = session = Session(
-            database, lambda rings: roster.ring(rings), tasks, observer.group_committed
+            database, lambda rings: relay.ring(rings), tasks, observer.group_committed
         )
         by_queue = {Definition.of(agent).queue: agent for agent in agents}
         roster = Roster(session, broker, tasks, by_queue, offer)
         self._agents, self._observer = agents, observer
-        self._runtime = Runtime(session, tasks, roster, alarm, observer)
+        relay = Relay(tasks, roster, offer)
+        self._runtime = Runtime(session, tasks, roster, relay, alarm, observer)
         self._membership = Membership(session, tasks, offer, name, process)
         self._housekeeping = Housekeeping(self._runtime, self._membership, alarm, offer)
 
@@ -122,13 +125,14 @@ class Worker:
 
     async def perform(self, kind: str, id: str, name: str = "", crashes: int = 0) -> str:
         """Do one step if it can be claimed. An `id` that is only a batch's says: look at it."""
+        foreseen = self._runtime.relay.take(id)
         if not self.tasks.enter(id):
             return "skipped"
         outcome, began = "skipped", time.monotonic()
         try:
             self._observer.step_began(kind)
             with suppress(asyncio.CancelledError, LeaseEnded):
-                if await self._perform(kind, id, name, crashes):
+                if await self._perform(kind, id, name, crashes, foreseen):
                     outcome = "committed"
             return outcome
         except Exception as error:
@@ -140,7 +144,9 @@ class Worker:
             self.tasks.leave(id)
             self._observer.step_ended(kind, id, outcome, time.monotonic() - began)
 
-    async def _perform(self, kind: str, id: str, name: str, crashes: int) -> bool:
+    async def _perform(
+        self, kind: str, id: str, name: str, crashes: int, foreseen: Foreseen | None
+    ) -> bool:
         runtime, batch, is_step = self._runtime, ids.batch_of(id), bool(ids.run_of(id))
         if not is_step or not runtime.roster.get(batch):
             with self.tasks.parking(id, for_batch=True):
@@ -148,10 +154,10 @@ class Worker:
         if not is_step or not (served := runtime.roster.get(batch)):
             return False
         if kind == "infer":
-            return await infer(runtime, served, id, crashes)
+            return await infer(runtime, served, id, crashes, foreseen)
         if kind == "tool":
             return await call_tool(runtime, served, id, name, crashes)
-        return await reconcile(runtime, served, id, crashes)
+        return await reconcile(runtime, served, id, crashes, foreseen)
 
     async def stop(self, grace: float) -> None:
         """Start nothing more, let what is under way finish within `grace` seconds, and leave."""

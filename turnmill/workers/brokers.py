@@ -14,7 +14,7 @@ from turnmill.ledger.work import Ring
 from turnmill.orchestrator.broker import queue_name
 from turnmill.redaction import redacted_logger
 from turnmill.workers.app import FLEET
-from turnmill.workers.celery_internals.messages import envelope
+from turnmill.workers.celery_internals.messages import LocalMessage, envelope
 from turnmill.workers.celery_internals.pool import Intake
 from turnmill.workers.celery_internals.transports import Mailbox
 from turnmill.workers.redis_address import TROUBLE, RedisAddress
@@ -29,6 +29,9 @@ class MemoryBroker:
     def ring(self, queue: str, batch: str, rings: Sequence[Ring]) -> None:
         messages = [envelope(ring, batch, queue, self._route) for ring in rings]
         self._mailbox.put(self._route + queue, messages)
+
+    def deliver(self, queue: str, batch: str, ring: Ring) -> bool:
+        return self._intake.deliver(LocalMessage(ring, batch, queue, self._route))
 
     async def depths(self, queues: Sequence[str]) -> list[int] | None:
         return [self._mailbox.depth(self._route + queue) for queue in queues]
@@ -53,6 +56,9 @@ class RedisBroker:
         self._outbox[queue] += [codec.dumps(envelope(ring, batch, queue, FLEET)) for ring in rings]
         if self._publisher is None:
             self._publisher = asyncio.create_task(self._publish())
+
+    def deliver(self, queue: str, batch: str, ring: Ring) -> bool:
+        return self._intake.deliver(LocalMessage(ring, batch, queue, FLEET))
 
     async def depths(self, queues: Sequence[str]) -> list[int] | None:
         depths = [await self._command("LLEN", queue) for queue in queues]

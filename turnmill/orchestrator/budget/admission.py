@@ -1,15 +1,18 @@
 """Starting new rows as the window allows."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from turnmill.errors import TurnmillError
-from turnmill.ledger import schedule
+from turnmill.ledger import ids, schedule
 from turnmill.ledger.allowances import EXPOSURE
+from turnmill.ledger.histories import histories
 from turnmill.ledger.tallies import totals
 from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.work import History, Ring
 from turnmill.orchestrator.budget import window
 from turnmill.orchestrator.recovery.leases import Membership
 from turnmill.orchestrator.runtime import Runtime
@@ -20,15 +23,22 @@ from turnmill.providers.batch_apis import MOST_REQUESTS
 # so it may take more, and leaves only what its rows will need afterwards.
 _AIM, _WAVE_AIM = 0.85 * EXPOSURE, 0.5
 _MOST_IN_ONE_WRITE = 500
+# Beyond the rows that have a slot, one more for each this many stands by.
+_SLOTS_PER_STANDBY = 4
+# A worker holds up to this many times its even share of a batch's runs.
+_UNEVEN = 1.25
 # Sharing out is done again only after this many times as long as it last took.
 _REST_AFTER_SHARING = 50
 
 
 class _Unstarted(NamedTuple):
-    """A batch with rows to start: how many it could run, and the `slots` that it has a share of."""
+    """A batch with rows to start. Its money covers `affordable` running rows, and its workers could
+    hold `demand` of those. It has a share of `slots`.
+    """
 
     served: ServedBatch
     demand: int
+    affordable: int
     slots: int
 
 
@@ -40,11 +50,13 @@ class Admission:
         self._unstarted: dict[int, _Unstarted] = {}
         # The priority and the demand of each batch that can use slots.
         self._demands: dict[int, tuple[int, int]] = {}
+        self._in_waves: set[int] = set()
         self._shares: dict[int, dict[int, int]] = {}
         self._outdated, self._share_at = False, 0.0
 
     def forget(self, batch: int) -> None:
         self._unstarted.pop(batch, None)
+        self._in_waves.discard(batch)
         self._outdated |= self._demands.pop(batch, None) is not None
 
     async def admit(self, fresh: Sequence[ServedBatch]) -> None:
@@ -53,44 +65,69 @@ class Admission:
         for served in fresh:
             self._note(served)
         read = {served.batch.id for served in fresh}
-        windows, in_doubt = {}, []
-        for id, share in self._windows(read).items():
+        windows, growing, in_doubt = self._windows(read), {}, []
+        for id, (share, ahead) in windows.items():
             served = self._unstarted[id].served
-            grows = share > served.tally.running
-            if not (grows or id in read) or id in tasks.stopping or not roster.serves(served):
+            room = share + ahead - served.tally.running
+            if not (room > 0 or id in read) or id in tasks.stopping or not roster.serves(served):
                 continue
-            if grows:
-                windows[id] = share
+            served.standby.most = int(ahead * self._membership.part_of(served.batch))
+            # While enough rows stand by, more are admitted only when that is worth a write.
+            if room > (0 if served.standby.is_low else ahead // 2):
+                growing[id] = share + ahead
             if self._runtime.budgets.left(served) is not None and not tasks.any_of(id):
                 in_doubt.append(served)
         for served, has_room in await session.read(_stalled, in_doubt) if in_doubt else ():
             if has_room:
-                windows.setdefault(served.batch.id, served.tally.running + 1)
+                growing.setdefault(served.batch.id, served.tally.running + 1)
             else:
-                windows.pop(served.batch.id, None)
-        roster.stir(*windows)
-        order = sorted(windows)
+                growing.pop(served.batch.id, None)
+        roster.stir(*growing)
+        order = sorted(growing)
         for start in range(0, len(order), _MOST_IN_ONE_WRITE):
-            some = {id: windows[id] for id in order[start : start + _MOST_IN_ONE_WRITE]}
-            roster.ring(await session.write(schedule.admit, session.lease, some, tasks.concurrency))
+            await self._admit({id: growing[id] for id in order[start : start + _MOST_IN_ONE_WRITE]})
+        for served in filter(None, map(roster.get, sorted({*read, *growing}))):
+            self._start_rows(served, sum(windows.get(served.batch.id, ())))
+
+    async def _admit(self, windows: dict[int, int]) -> None:
+        runtime = self._runtime
+        most = runtime.tasks.concurrency + runtime.tasks.concurrency // _SLOTS_PER_STANDBY
+        for ring, history in await runtime.session.write(
+            _admit, runtime.session.lease, windows, most
+        ):
+            if served := runtime.roster.get(ring.batch_id):
+                served.standby.add(ring, history)
+                served.tally.started += served.tally.running < windows[ring.batch_id]
+
+    def _start_rows(self, served: ServedBatch, window: int) -> None:
+        """Leave standing by only the rows that are beyond the slots. No `window` is no standby."""
+        standby, running = served.standby, served.tally.running
+        part = self._membership.part_of(served.batch)
+        served.runs_here = math.inf if part == 1 else _UNEVEN * part * max(1, running)
+        if not window:
+            standby.most = 0
+        standby.replaces = running <= window
+        beyond = max(0, running - window + standby.most) if standby.most else 0
+        self._runtime.relay.start_rows(served, len(standby.rows) - beyond)
 
     def _note(self, served: ServedBatch) -> None:
         batch, left = served.batch, self._runtime.budgets.left(served)
         capacity = self._membership.capacity_for(batch)
         _set_pace(served, left, capacity)
-        demand = _demand(self._runtime, served)
-        demand = min(demand, MOST_REQUESTS if batch.options.economy else max(1, capacity))
+        affordable = _demand(self._runtime, served)
+        demand = min(affordable, MOST_REQUESTS if batch.options.economy else max(1, capacity))
         if not demand or batch.options.economy:
             self.forget(batch.id)
+            self._in_waves.update([batch.id] if demand else ())
         elif self._demands.get(batch.id) != (batch.priority, demand):
             self._demands[batch.id], self._outdated = (batch.priority, demand), True
         if batch.admitted == batch.total or batch.options.rehearsal:
             self._unstarted.pop(batch.id, None)
         else:
             slots = self._membership.slots_for(batch)
-            self._unstarted[batch.id] = _Unstarted(served, demand, slots)
+            self._unstarted[batch.id] = _Unstarted(served, demand, affordable, slots)
 
-    def _windows(self, read: set[int]) -> dict[int, int]:
+    def _windows(self, read: set[int]) -> dict[int, tuple[int, int]]:
         began = time.monotonic()
         if not (self._outdated and began >= self._share_at):
             return {id: self._window(self._unstarted[id]) for id in read if id in self._unstarted}
@@ -99,16 +136,28 @@ class Admission:
         self._share_at = began + _REST_AFTER_SHARING * (time.thread_time() - spent)
         return windows
 
-    def _window(self, unstarted: _Unstarted) -> int:
-        (served, demand, slots), tasks = unstarted, self._runtime.tasks
+    def _window(self, unstarted: _Unstarted) -> tuple[int, int]:
+        """How many rows may have slots, and how many more may stand by."""
+        (served, demand, affordable, slots), tasks = unstarted, self._runtime.tasks
         if served.batch.options.economy:
             # Rows that wait for a wave take no slots, so many more may run than there are slots.
-            return demand if len(tasks) < tasks.capacity else 0
+            return demand if len(tasks) < tasks.capacity else 0, 0
         if demand <= 1:
-            return demand
+            return demand, 0
         if slots not in self._shares:
             self._shares[slots] = window.fair_shares(slots, self._demands)
-        return min(demand, self._shares[slots].get(served.batch.id, 1))
+        share = min(demand, self._shares[slots].get(served.batch.id, 1))
+        # A wave's rows have no share, and take the slots that ending rows leave.
+        return share, 0 if self._in_waves else min(share // _SLOTS_PER_STANDBY, affordable - share)
+
+
+def _admit(
+    tx: Transaction, lease: str, windows: dict[int, int], most: int
+) -> list[tuple[Ring, History | None]]:
+    """Each new row's first step and, if that is a model call, all that it needs."""
+    rings = schedule.admit(tx, lease, windows, most)
+    found = histories(tx, {ids.run_of(ring.id): None for ring in rings if ring.kind == "infer"})
+    return [(ring, found.get(ids.run_of(ring.id))) for ring in rings]
 
 
 def _set_pace(served: ServedBatch, left: int | None, capacity: int) -> None:

@@ -59,6 +59,10 @@ class Membership:
         """How many of a batch's steps its workers can hold between them."""
         return sum(offer.concurrency for offer in self._offers_for(batch))
 
+    def part_of(self, batch: StoredBatch) -> float:
+        """This worker's part of that."""
+        return min(1, self._offer.concurrency / max(1, self.capacity_for(batch)))
+
     def slots_for(self, batch: StoredBatch) -> int:
         """How many steps a batch's workers can hold, of all the batches that they serve."""
         return sum(offer.slots for offer in self._offers_for(batch))

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 from turnmill.ledger import schedule
 from turnmill.ledger.schedule import Backlog
@@ -33,10 +34,11 @@ class Redelivery:
     def scan_soon(self) -> None:
         self._scan_at = 0
 
-    async def defer(self) -> None:
-        """Tell the ledger that the messages of parked tasks have arrived."""
+    async def defer(self, batches: Iterable[ServedBatch]) -> None:
+        """Tell the ledger that parked tasks, and these batches' rows that stand by, are in hand."""
+        standing_by = ((row.ring.id, row.parked) for s in batches for row in s.standby.rows)
         now, least, seconds = time.monotonic(), redelivery_seconds(), {}
-        for id, parked in self._tasks.parked.items():
+        for id, parked in chain(self._tasks.parked.items(), standing_by):
             if now > max(parked.since + 1, parked.deferred_until):
                 patience = 2 * (now - parked.since) + least
                 parked.deferred_until, seconds[id] = now + patience, patience + least

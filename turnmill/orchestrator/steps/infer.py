@@ -5,10 +5,11 @@ import time
 from turnmill.errors import DefinitionError
 from turnmill.ledger import ids
 from turnmill.ledger.batches import Pause
-from turnmill.ledger.work import Commit, End, StoredStep, Take, Wait
+from turnmill.ledger.work import Commit, End, ForeseenStep, History, StoredStep, Take, Wait
 from turnmill.orchestrator import retries
 from turnmill.orchestrator.budget.overruns import mind_overrun
 from turnmill.orchestrator.budget.sizing import Resize
+from turnmill.orchestrator.foresight import Foreseen
 from turnmill.orchestrator.model_calls import (
     PreparedCall,
     answered,
@@ -17,6 +18,7 @@ from turnmill.orchestrator.model_calls import (
     routed,
 )
 from turnmill.orchestrator.model_failures import FailedCall
+from turnmill.orchestrator.replay import Replay
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.steps.model_gate import ModelGate, Unaffordable
@@ -25,15 +27,30 @@ from turnmill.providers import Client, ProviderError
 from turnmill.tools.results import raised
 
 
-async def infer(runtime: Runtime, served: ServedBatch, id: str, crashes: int) -> bool:
+async def infer(
+    runtime: Runtime, served: ServedBatch, id: str, crashes: int, foreseen: Foreseen | None = None
+) -> bool:
+    if foreseen and await _ask(runtime, served, *foreseen, crashes):
+        return True
     # The request comes first, since its size says how much money and quota to wait for.
     kept = served.replays.take(ids.run_of(id))
     look = Take(id, load="history", bookmark=kept.bookmark if kept else None)
     seen = await runtime.session.take(look)
     if not seen or not seen.history:
         return False
-    step, economy = seen.step, served.batch.options.economy
-    building = prepare(runtime, served, step, seen.history, kept)
+    return await _ask(runtime, served, seen.step, seen.history, kept, crashes)
+
+
+async def _ask(
+    runtime: Runtime,
+    served: ServedBatch,
+    step: StoredStep,
+    history: History,
+    kept: Replay | None,
+    crashes: int,
+) -> bool:
+    id, economy = step.id, served.batch.options.economy
+    building = prepare(runtime, served, step, history, kept)
     while True:
         try:
             call = await building
@@ -52,7 +69,7 @@ async def infer(runtime: Runtime, served: ServedBatch, id: str, crashes: int) ->
         if economy:
             return await runtime.commit(served, Commit(step, Wait("pool", needs=call.worst)))
         try:
-            return await _through_gate(runtime, served, id, call, client)
+            return await _through_gate(runtime, served, step, call, client)
         except Resize:
             building = routed(runtime, served, step, call.replay, call.routes, call.binding)
         except Unaffordable:
@@ -71,12 +88,13 @@ async def _on_best_route(
 
 
 async def _through_gate(
-    runtime: Runtime, served: ServedBatch, id: str, call: PreparedCall, client: Client
+    runtime: Runtime, served: ServedBatch, step: StoredStep, call: PreparedCall, client: Client
 ) -> bool:
+    id, foreseen = step.id, step if isinstance(step, ForeseenStep) else None
     budget, limiter = runtime.budgets.of(served.batch.id), runtime.connections.limiter(client)
     call.binding.limiter = limiter
     async with ModelGate(runtime.tasks, budget, limiter, served, id, call) as gate:
-        work = await runtime.claim(Take(id, gate.lease, call.worst))
+        work = await runtime.claim(Take(id, gate.lease, call.worst, foreseen=foreseen))
         if not work:
             return False
         # Should this task die from here on, recovery counts all of it as possibly lost.
@@ -84,6 +102,7 @@ async def _through_gate(
         commit = await _send(runtime, served, work.step, call, client, gate)
         gate.return_permit()
         await mind_overrun(runtime, served, commit)
+        gate.release()
         accepted = await runtime.commit(served, commit, call.replay)
         gate.spent = commit.lost + ((commit.bill and commit.bill.cost) or 0)
         return accepted

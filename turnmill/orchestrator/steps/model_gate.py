@@ -53,14 +53,14 @@ class ModelGate:
             while not await self._take_permit_and_slot():
                 # Calls that have all waited for slots must not then all start at once. The slot
                 # is given up too, or those that hold the permits could never get one.
-                self._release()
+                self.release()
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._release()
+        self.release()
         self._budget.settle(self._worst, self.spent)
 
     def return_permit(self) -> None:
@@ -88,7 +88,8 @@ class ModelGate:
             async with nullcontext() if call.after_cut else resizing:
                 yield
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """Give back all but the money."""
         self.return_permit()
         if self._has_slot:
             self._has_slot = False

@@ -2,6 +2,7 @@
 
 from turnmill.ledger import ids
 from turnmill.ledger.work import Commit, End, Take
+from turnmill.orchestrator.foresight import Foreseen
 from turnmill.orchestrator.retries import GIVE_UP_AFTER
 from turnmill.orchestrator.runtime import Runtime
 from turnmill.orchestrator.served import ServedBatch
@@ -9,7 +10,14 @@ from turnmill.orchestrator.served import ServedBatch
 KEEPS_CRASHING = "This step kept stopping its worker's process."
 
 
-async def reconcile(runtime: Runtime, served: ServedBatch, id: str, crashes: int) -> bool:
+async def reconcile(
+    runtime: Runtime, served: ServedBatch, id: str, crashes: int, foreseen: Foreseen | None = None
+) -> bool:
+    # The claim is there to count the crashes of the user's code, which a foreseen step never runs.
+    if foreseen:
+        replay = served.replay(foreseen.history, [], foreseen.replay)
+        if await runtime.commit(served, Commit(foreseen.step, *replay.then()), replay):
+            return True
     async with runtime.tasks.slot(id, crashes):
         kept = served.replays.take(ids.run_of(id))
         take = Take(
@@ -23,4 +31,5 @@ async def reconcile(runtime: Runtime, served: ServedBatch, id: str, crashes: int
                 served, Commit(work.step, End(None, "crashed", KEEPS_CRASHING))
             )
         replay = served.replay(work.history, [], kept)
-        return await runtime.commit(served, Commit(work.step, *replay.then()), replay)
+        commit = Commit(work.step, *replay.then())
+    return await runtime.commit(served, commit, replay)

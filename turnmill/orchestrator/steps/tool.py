@@ -45,7 +45,7 @@ async def call_tool(
         if held := await _hold(runtime, served, tool, seen, intent):
             return await runtime.commit(served, held)
     take = Take(id, runtime.session.lease, load="row" if tool.wants_context else None)
-    take.repeatable, take.intent = tool.repeatable, intent
+    take.tool, take.repeatable, take.intent = name, tool.repeatable, intent
     if not (seen and name in served.embedders):
         return await _through_gate(runtime, served, tool, take, seen, crashes)
     async with paying(runtime, served, seen, take) as payment:
@@ -64,22 +64,20 @@ async def _through_gate(
     payment: Payment | None = None,
 ) -> bool:
     gate, slot = runtime.tool_gates.of(tool), runtime.tasks.slot(take.id, crashes)
-    with ExitStack() as until_committed:
-        await gate.enter(take.id)
-        try:
-            if not (work := await gate.claim(take, seen, slot)):
-                return False
-            until_committed.callback(slot.give)
-            if payment:
-                payment.begin()
-            if not await _still_ours(runtime, work):
-                return False
-            commit = instead_of_running(work) or await _run(runtime, served, tool, work)
-            if payment:
-                payment.book(commit)
-        finally:
-            gate.leave()
-        return await runtime.commit(served, commit)
+    await gate.enter(take.id)
+    with ExitStack() as held:
+        held.callback(gate.leave)
+        if not (work := await gate.claim(take, seen, slot)):
+            return False
+        held.callback(slot.give)
+        if payment:
+            payment.begin()
+        if not await _still_ours(runtime, work):
+            return False
+        commit = instead_of_running(work) or await _run(runtime, served, tool, work)
+        if payment:
+            payment.book(commit)
+    return await runtime.commit(served, commit)
 
 
 async def _hold(

@@ -25,7 +25,12 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
             else:
                 strategy(message, None, noop, noop, ())
 
+        self.app.intake.on_message = on_message
         return on_message
+
+    def on_close(self) -> None:
+        """Celery's own forgets the tasks that have yet to start, which here start all the same."""
+        self.app.intake.on_message = None
 
     def ensure_connected(self, connection: Any) -> Any:
         """Celery's own tries are up to 30 s apart, which would outlast the outage by as much."""

@@ -16,19 +16,38 @@ _SENDER = secrets.token_hex(3)
 _serials = itertools.count()
 
 
-def envelope(ring: Ring, batch: str, queue: str, route: str) -> Json:
-    """`route` names the engine that is to perform the step, in the process that takes it."""
-    id = f"{ring.id}_{_SENDER}{next(_serials):x}"
-    return {
-        "body": codec.dumps([[route, ring.id, ring.name, ring.crashes], {}, None]).decode(),
-        "content-type": "application/json",
-        "content-encoding": "utf-8",
-        "headers": {
+class LocalMessage:
+    """As much of a message that kombu has received and decoded as Celery's consumer reads.
+
+    `route` names the worker that is to perform the step, in the process that takes it.
+    """
+
+    __slots__ = ("delivery_info", "headers", "payload")
+    body = properties = None
+    content_type, content_encoding = "application/json", "utf-8"
+
+    def __init__(self, ring: Ring, batch: str, queue: str, route: str) -> None:
+        self.payload: tuple[object, ...] = [route, ring.id, ring.name, ring.crashes], {}, None
+        self.delivery_info = {"exchange": "", "routing_key": queue}
+        self.headers = {
             "lang": "py",
             "task": ring.kind,
-            "id": id,
+            "id": f"{ring.id}_{_SENDER}{next(_serials):x}",
             "argsrepr": f"({ring.id}{ring.name and ', '}{ring.name.removeprefix('/')})",
             "kwargsrepr": f"{{batch: {batch}, row: {ids.row_of(ring.id)}}}",
+        }
+
+
+def envelope(ring: Ring, batch: str, queue: str, route: str) -> Json:
+    """The same message, as a broker holds it."""
+    message = LocalMessage(ring, batch, queue, route)
+    return {
+        "body": codec.dumps(message.payload).decode(),
+        "content-type": message.content_type,
+        "content-encoding": message.content_encoding,
+        "headers": message.headers,
+        "properties": {
+            "delivery_tag": message.headers["id"],
+            "delivery_info": message.delivery_info,
         },
-        "properties": {"delivery_tag": id, "delivery_info": {"exchange": "", "routing_key": queue}},
     }

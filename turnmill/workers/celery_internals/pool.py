@@ -9,6 +9,8 @@ import os
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import Context
+from threading import get_ident
 from typing import Any, TypeVar
 
 from celery.concurrency.base import BasePool
@@ -32,26 +34,39 @@ class Intake:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, capacity: Callable[[], int]) -> None:
         self.loop = loop
-        self.taken = self.ended = 0
+        self.taken = self.delivered = self.ended = 0
+        # The consumer's handler, while it is connected.
+        self.on_message: Callable[[Any], None] | None = None
+        self.loop_thread: int | None = None
         self.wake_consumer: Callable[[], object] = lambda: None
         self._capacity = capacity
         self._starved = False
 
     def __json__(self) -> dict[str, int]:
         """It is among the transport's options, which `inspect stats` sends to Flower."""
-        return {"taken": self.taken, "ended": self.ended}
+        return {"taken": self.taken, "delivered": self.delivered, "ended": self.ended}
+
+    def deliver(self, message: object) -> bool:
+        """Have the consumer handle a message on the loop's thread, as if the broker had sent it."""
+        if on_message := self.on_message:
+            self.loop_thread = get_ident()
+            on_message(message)
+        return bool(on_message)
 
     def room(self) -> int:
         # Set before the look, so that room which opens just after it is not missed.
         self._starved = True
-        room = self._capacity() - self.taken + self.ended
+        room = self._room()
         self._starved = room <= 0
         return max(0, room)
 
     def notice_room(self) -> None:
-        if self._starved:
+        if self._starved and self._room() > 0:
             self._starved = False
             self.loop.call_soon(self.wake_consumer)
+
+    def _room(self) -> int:
+        return self._capacity() - self.taken - self.delivered + self.ended
 
 
 class AsyncioPool(BasePool):  # type: ignore[misc]
@@ -74,10 +89,13 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         **__: Any,
     ) -> None:
         name, id, request = args[:3]
+        arrival = self.app.tasks[name].__trace__, id, request, accept_callback, callback
+        if get_ident() == self._intake.loop_thread:
+            self._intake.delivered += 1
+            self._start(arrival)
+            return
         self._intake.taken += 1
-        self._arrived.append(
-            (self.app.tasks[name].__trace__, id, request, accept_callback, callback)
-        )
+        self._arrived.append(arrival)
         if not self._starting:
             self._starting = True
             self._intake.loop.call_soon_threadsafe(self._start_arrivals)
@@ -88,8 +106,11 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
     def _start_arrivals(self) -> None:
         self._starting = False
         while self._arrived:
-            task = self._intake.loop.create_task(self._run(*self._arrived.popleft()))
-            self._running.add(task)
+            self._start(self._arrived.popleft())
+
+    def _start(self, arrival: tuple[Any, ...]) -> None:
+        # In a context of its own, since it may be started by another step's task.
+        self._running.add(self._intake.loop.create_task(self._run(*arrival), context=Context()))
 
     async def _run(self, trace: Any, id: str, request: Any, accepted: Any, done: Any) -> None:
         try:
