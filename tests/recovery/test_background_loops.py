@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -52,12 +53,14 @@ async def test_the_publisher_goes_on_after_any_error(redis, monkeypatch, caplog)
 def test_a_run_whose_consumer_dies_says_so_and_the_next_has_a_new_one(stage, monkeypatch):
     stage.simulate(shop.script())
     turnmill.run(shop.agent, shop.rows(""), name="first")
+    # With one slot, the second call goes through the consumer's queue.
+    second = partial(turnmill.run, shop.agent, shop.rows("look:ok look:ok"), concurrency=1)
     with monkeypatch.context() as patch:
         patch.setattr(MemoryTransport, "drain_events", lambda *_, **__: 1 / 0)
         with pytest.raises(ServerError, match="consumer has stopped"):
-            turnmill.run(shop.agent, shop.rows("look:ok"), name="second")
-    batch = turnmill.run(shop.agent, shop.rows("look:ok"), name="second")
-    assert shop.outputs(batch) == ["look done"]
+            second(name="second")
+    batch = second(name="second")
+    assert shop.outputs(batch) == ["look done; look done"]
 
 
 def test_the_event_loop_outlives_a_tool_that_would_end_it(stage):

@@ -18,6 +18,8 @@ from turnmill.ledger.database import Database
 from turnmill.workers.brokers import check_broker
 from turnmill.workers.redis_address import RedisAddress
 
+# Its second turn has more calls than a worker with four slots keeps for itself.
+NEEDS_THE_BROKER = "refund:wait |" + " look:ok" * 8
 PASSWORD = "a/S3CRET#b@c"
 # The pooler itself sets the application's name, for each client in turn.
 LEFT_BEHIND = """
@@ -144,13 +146,13 @@ def test_a_fleet_follows_sentinel_through_a_failover(stage, blow):
         os.environ["TURNMILL_BROKER_URL"] = url
         worker = stage.worker(shop.FILE, "--concurrency", 4)
         (process,) = worker.workers()
-        batch = turnmill.submit(shop.agent, shop.rows(*["refund:wait look:ok"] * 10))
+        batch = turnmill.submit(shop.agent, shop.rows(*[NEEDS_THE_BROKER] * 2))
         until(lambda: shop.started() and sentinel.client.sentinel_slaves("main"))
         primary.process.send_signal(blow)
         shop.let_go()
-        assert batch.wait(timeout=60).rows["succeeded"] == 10
+        assert batch.wait(timeout=60).rows["succeeded"] == 2
         assert replica.client.info()["role"] == "master"
-        assert (provider.stats.calls, len(shop.started())) == (20, 20)
+        assert (provider.stats.calls, len(shop.started())) == (6, 18)
         assert worker.workers() == [process]
 
 

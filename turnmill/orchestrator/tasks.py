@@ -87,8 +87,9 @@ class LiveTasks:
         """Whether this step can start here, with others of its run that make `count` in all."""
         for_runs, for_steps = self._room()
         within_share = self._runs_of_batch[ids.batch_of(step)] < most_of_batch
-        run_fits = ids.run_of(step) in self._unfinished or (for_runs > 0 and within_share)
-        return run_fits and count <= for_steps and self.may_start(step)
+        if ids.run_of(step) not in self._unfinished:
+            for_steps = for_steps + bool(self._unfinished) if for_runs > 0 and within_share else 0
+        return count <= for_steps and self.may_start(step)
 
     def any_of(self, batch: int) -> bool:
         return batch in self._batches and self._batches[batch].count > 0
@@ -112,12 +113,12 @@ class LiveTasks:
     def _room(self) -> tuple[int, int]:
         """For how many more runs, and how many more steps.
 
-        It holds a run for each slot, and may hold more steps, since a run's calls go in parallel.
-        A parked task takes no slot, so it does not keep others out.
+        It holds a run for each slot. Calls go in parallel, so each run but the first may have a
+        second step. A parked task takes no slot, so it does not keep others out.
         """
-        slots = self.concurrency
-        runs = slots + min(len(self.parked), 2 * slots)
-        return runs - len(self._unfinished), runs + slots - 1 - self._steps_unfinished
+        slots, runs = self.concurrency, len(self._unfinished)
+        places = slots + min(len(self.parked), 2 * slots)
+        return places - runs, places + max(0, runs - 1) - self._steps_unfinished
 
     def enter(self, step: str) -> bool:
         """Count the current task as this step's, unless the step has one or a drain has begun."""
