@@ -67,7 +67,8 @@ def test_the_broker_holds_a_window_of_ids_and_no_content(stage):
         redis.client.echo("the end")
         seen = []
         until(lambda: seen.append(monitor.next_command()["command"]) or "the end" in seen[-1])
-    assert stage.json("status")["rows"]["pending"] == 490
+    # Two more stand by.
+    assert stage.json("status")["rows"]["pending"] == 488
     assert sum(command.count('"task":"infer"') for command in seen) == 10
     assert not any("secret" in command for command in seen)
 

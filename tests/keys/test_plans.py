@@ -2,27 +2,19 @@
 
 import re
 
-from sqlalchemy import event
-
 from tests.keys.desk import ticket
+from tests.ledger.statements import statements
 
 GROWING = "turnmill_(rows|runs|records|effects|latest|aliases)"
 
 
 def test_a_second_night_scans_no_table_that_grows(ledger, desk):
     agent = desk.agent(refund={"once_per": "order_id"})
-    engine = desk.run([ticket(1, "refund A 20")], "monday", agent).deployment.database.engine
-    seen = {}
-
-    def note(connection, cursor, statement, parameters, context, many):
-        if statement.startswith("SELECT") and re.search(GROWING, statement):
-            seen[statement] = parameters
-
-    event.listen(type(engine), "before_cursor_execute", note)
-    try:
+    desk.run([ticket(1, "refund A 20")], "monday", agent)
+    with statements(f"SELECT.*{GROWING}") as made:
         batch = desk.run([ticket(1, "refund A 20!"), ticket(2, "refund B 5")], "tuesday", agent)
-    finally:
-        event.remove(type(engine), "before_cursor_execute", note)
+    seen = dict(made)
+    assert any("turnmill_effects" in statement for statement in seen)
     assert any("turnmill_latest" in statement for statement in seen)
     with batch.deployment.database.reading() as tx:
         assert scans(tx, "SELECT input FROM turnmill_rows WHERE prompt = 'x'", ())

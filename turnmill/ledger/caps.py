@@ -12,6 +12,7 @@ from sqlalchemy import BigInteger, bindparam, case, cast, delete, func, select, 
 
 from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import caps, months, steps, tallies
 from turnmill.ledger.tallies import WAVE_PREFIX, Funds, Tally, money_left, totals
 from turnmill.ledger.transaction import Transaction, within
@@ -34,6 +35,7 @@ class _Month(Struct):
 
 _CAPS = select(caps.c.agent, caps.c.amount).order_by(caps.c.agent)
 _COVERING = _CAPS.where(caps.c.agent.in_([EVERY_AGENT, bindparam("agent")]))
+_EVERY = Frequent(_CAPS)
 _MONTH_OF = select(months.c.month).where(months.c.batch == bindparam("batch"))
 _IN_SCOPE = (
     months.c.month == bindparam("month"),
@@ -64,7 +66,7 @@ def month(tx: Transaction) -> str:
 
 
 def every(tx: Transaction) -> list[StoredCap]:
-    return tx.load(StoredCap, _CAPS)
+    return tx.load(StoredCap, _EVERY)
 
 
 def covering(tx: Transaction, agent: str, *, lock: bool = False) -> list[StoredCap]:

@@ -13,6 +13,7 @@ from sqlalchemy import delete, func, select
 
 from turnmill import codec, telemetry
 from turnmill.ledger import followers, id_sql, ids, notices
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import attempts, batches, lapses, records, runs, steps, tallies, traces
 from turnmill.ledger.tallies import NOBODY, Tally
 from turnmill.ledger.timing import redelivery_seconds
@@ -127,20 +128,20 @@ def _new_hold_id() -> str:
 
 EDITION = func.coalesce(runs.c.retried_at, runs.c.started_at)
 _ITS_BATCH = batches.c.id == id_sql.batch_in(runs.c.row_key)
-_LOCK_RUNS = (
+_LOCK_RUNS = Frequent(
     select(EDITION, select(batches.c.state).where(_ITS_BATCH).scalar_subquery())
     .add_columns(*columns(runs, StoredRun))
     .where(among(runs.c.id, "ids"))
     .order_by(runs.c.id)
     .with_for_update()
 )
-_LOCK_STEPS = (
+_LOCK_STEPS = Frequent(
     select(*columns(steps, StoredStep))
     .where(among(steps.c.id, "ids"))
     .order_by(steps.c.id)
     .with_for_update()
 )
-_REMOVE_STEPS = delete(steps).where(among(steps.c.id, "ids"))
+_REMOVE_STEPS = Frequent(delete(steps).where(among(steps.c.id, "ids")))
 
 
 class Change:
@@ -338,7 +339,7 @@ class Change:
     def write(self) -> list[Ring]:
         tx = self.tx
         if self._removed:
-            tx.execute(_REMOVE_STEPS, ids=self._removed)
+            tx.all(_REMOVE_STEPS, ids=self._removed)
         tx.write("insert", runs, self._new_runs)
         changed = [run for id, run in self.runs.items() if run != self._as_found.get(id)]
         tx.write("update", runs, changed)

@@ -9,6 +9,7 @@ from sqlalchemy import delete, select
 from turnmill import codec
 from turnmill.ledger import effects, ids, workspaces
 from turnmill.ledger.change import Change
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.histories import histories, inputs
 from turnmill.ledger.tables import attempts, batches, steps
 from turnmill.ledger.transaction import Transaction, among, columns
@@ -18,10 +19,13 @@ Operation = Take | Commit
 # Each operation's result, and the steps that have become ready.
 Outcome = tuple[list[Any], list[Ring]]
 
-_PEEK = select(*columns(steps, StoredStep)).where(
-    among(steps.c.id, "ids"),
-    steps.c.state == "ready",
-    select(batches.c.state).where(batches.c.id == steps.c.batch_id).scalar_subquery() == "active",
+_PEEK = Frequent(
+    select(*columns(steps, StoredStep)).where(
+        among(steps.c.id, "ids"),
+        steps.c.state == "ready",
+        select(batches.c.state).where(batches.c.id == steps.c.batch_id).scalar_subquery()
+        == "active",
+    )
 )
 
 

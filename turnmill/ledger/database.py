@@ -211,8 +211,9 @@ class Database:
     @contextmanager
     def _transaction(self, opening: str, under: tuple[HeldLock, ...] = ()) -> Iterator[Transaction]:
         with self._connection() as connection, connection.begin():
-            connection.exec_driver_sql(opening + self._settings)
-            yield Transaction(connection)
+            tx = Transaction(connection)
+            tx.driver.execute(opening + self._settings)
+            yield tx
             for lock in under:
                 lock.confirm()
 

@@ -26,6 +26,7 @@ from sqlalchemy import (
 from turnmill.digests import DIGEST_LENGTH, canonical, salted
 from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import get as get_batch
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.repeats import (
     Effect,
     EffectRuling,
@@ -50,7 +51,7 @@ _ITS_RECORD = and_(
     records.c.run_id == _E.run_id, records.c.turn == _E.turn, records.c.position == _E.position
 )
 _RECORDED = case((~records.c.effect, "none"), (records.c.outcome == "ok", "done"), else_="doubt")
-_ROWS = (
+_ROWS = Frequent(
     select(rows.c.key, rows.c.identity, rows.c.prompt, rows.c.lifted_at, aliases.c.older)
     .add_columns(case((rows.c.prompt.is_(None), rows.c.opening)), batches.c.agent, batches.c.origin)
     .add_columns(select(identity.c.salt).scalar_subquery())
@@ -64,15 +65,17 @@ _MARKS = pairs("prompts")
 _SAME_PROMPT = func.substr(_MARKS.c.key, 1, DIGEST_LENGTH)
 # A conversation's own calls are no repeats, and only those with the same arguments affect a key.
 _MATTERS = _E.state.is_not(None) | among(_E.arguments, "arguments") | ~among(_E.run_id, "runs")
-_EARLIER = union_all(
-    select(*_COLUMNS).where(among(_E.subject, "subjects"), _MATTERS),
-    select(*_COLUMNS).where(_E.once.is_not(None), among(_E.once, "onces")),
-    select(*_COLUMNS).join_from(
-        _MARKS, effects, (_E.prompt > _SAME_PROMPT) & (_E.prompt < _MARKS.c.key)
-    ),
-    select(*_COLUMNS).join_from(
-        _MARKS, effects, (_E.prompt > _MARKS.c.key) & (_E.prompt < _SAME_PROMPT.concat(";"))
-    ),
+_EARLIER = Frequent(
+    union_all(
+        select(*_COLUMNS).where(among(_E.subject, "subjects"), _MATTERS),
+        select(*_COLUMNS).where(_E.once.is_not(None), among(_E.once, "onces")),
+        select(*_COLUMNS).join_from(
+            _MARKS, effects, (_E.prompt > _SAME_PROMPT) & (_E.prompt < _MARKS.c.key)
+        ),
+        select(*_COLUMNS).join_from(
+            _MARKS, effects, (_E.prompt > _MARKS.c.key) & (_E.prompt < _SAME_PROMPT.concat(";"))
+        ),
+    )
 )
 _OUTCOMES = (
     select(_E.id, _RECORDED)

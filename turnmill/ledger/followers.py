@@ -11,6 +11,7 @@ from msgspec import Struct
 from sqlalchemy import delete, select
 
 from turnmill.ledger import ids
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import IS_FOLLOWING, batches, rows, runs
 from turnmill.ledger.tallies import Tally
 from turnmill.ledger.transaction import Transaction, among
@@ -19,7 +20,9 @@ from turnmill.ledger.work import StoredRun
 # The totals that a change will add to the batch of a run's id.
 Tallies = Callable[[str], Tally]
 
-_FOLLOWING = select(rows.c.key, rows.c.home).where(IS_FOLLOWING, among(rows.c.home, "homes"))
+_FOLLOWING = Frequent(
+    select(rows.c.key, rows.c.home).where(IS_FOLLOWING, among(rows.c.home, "homes"))
+)
 _POINTING = select(rows.c.key, rows.c.home, rows.c.following).where(
     rows.c.kept_in.is_not(None), among(rows.c.kept_in, "batches"), among(rows.c.home, "homes")
 )

@@ -7,24 +7,29 @@ from sqlalchemy import Integer, cast, func, select
 from turnmill import codec
 from turnmill.ledger import ids
 from turnmill.ledger.change import EDITION
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import records, rows, runs
 from turnmill.ledger.transaction import Transaction, among, columns, pairs
 from turnmill.ledger.work import Bookmark, History, Record
 
-_RUNS = (
+_RUNS = Frequent(
     select(runs.c.id, runs.c.member, rows.c.input, func.coalesce(runs.c.opening, rows.c.opening))
     .add_columns(EDITION, runs.c.segment)
     .join_from(runs, rows, rows.c.key == runs.c.row_key)
     .where(among(runs.c.id, "ids"))
 )
 _SINCE = pairs("since")
-_RECORDS = select(*columns(records, Record)).join_from(
-    _SINCE,
-    records,
-    (records.c.run_id == _SINCE.c.key) & (records.c.turn >= cast(_SINCE.c.value, Integer)),
+_RECORDS = Frequent(
+    select(*columns(records, Record)).join_from(
+        _SINCE,
+        records,
+        (records.c.run_id == _SINCE.c.key) & (records.c.turn >= cast(_SINCE.c.value, Integer)),
+    )
 )
-_CHILDREN = select(runs.c.id, runs.c.member, runs.c.opening).where(among(runs.c.id, "ids"))
-_INPUTS = select(rows.c.key, rows.c.input).where(among(rows.c.key, "keys"))
+_CHILDREN = Frequent(
+    select(runs.c.id, runs.c.member, runs.c.opening).where(among(runs.c.id, "ids"))
+)
+_INPUTS = Frequent(select(rows.c.key, rows.c.input).where(among(rows.c.key, "keys")))
 
 
 def histories(tx: Transaction, wanted: Mapping[str, Bookmark | None]) -> dict[str, History]:

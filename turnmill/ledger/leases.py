@@ -16,6 +16,7 @@ from turnmill import codec
 from turnmill.ledger import ids, migrations
 from turnmill.ledger.change import Change
 from turnmill.ledger.database import Database
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.notices import ANY_FOR_ROWS
 from turnmill.ledger.tables import UNDER_WAY, steps, tallies, workers
 from turnmill.ledger.timing import lease_seconds
@@ -78,13 +79,13 @@ class _Offered(Struct):
     offer: bytes
 
 
-_STAMP = (
+_STAMP = Frequent(
     update(workers)
     .where(workers.c.id == bindparam("lease"))
     .values(last_group=bindparam("group"), seen_at=Now())
     .returning(workers.c.seen_at, ANY_FOR_ROWS)
 )
-_WORKERS = select(workers.c.id, workers.c.name, workers.c.offer, workers.c.seen_at, Now())
+_WORKERS = Frequent(select(workers.c.id, workers.c.name, workers.c.offer, workers.c.seen_at, Now()))
 _RUNNING = select(steps.c.id).where(
     UNDER_WAY, steps.c.state == "running", steps.c.owner == bindparam("lease")
 )

@@ -3,10 +3,11 @@
 from msgspec import Struct
 from sqlalchemy import bindparam, select
 
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import quotas
 from turnmill.ledger.transaction import Transaction
 
-_LOCK = select(quotas.c.state).where(quotas.c.name == bindparam("name")).with_for_update()
+_LOCK = Frequent(select(quotas.c.state).where(quotas.c.name == bindparam("name")).with_for_update())
 
 
 class _Quota(Struct):

@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, literal_column, or_, select, union, update
 from turnmill.ledger import batches, ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.change import Change
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import UNDER_WAY, runs, steps, tallies
 from turnmill.ledger.tables import batches as batch_table
 from turnmill.ledger.tables import rows as row_table
@@ -32,29 +33,29 @@ _WITH_TOTALS = (
     .outerjoin_from(batch_table, tallies, tallies.c.batch_id == batch_table.c.id)
     .group_by(batch_table.c.id)
 )
-_ACTIVE = _WITH_TOTALS.where(*_OF_AGENTS)
-_CHOSEN = _WITH_TOTALS.where(among(batch_table.c.id, "ids"))
-_LOCK = (
+_ACTIVE = Frequent(_WITH_TOTALS.where(*_OF_AGENTS))
+_CHOSEN = Frequent(_WITH_TOTALS.where(among(batch_table.c.id, "ids")))
+_LOCK = Frequent(
     batches.BATCHES.where(among(batch_table.c.id, "ids"))
     .order_by(batch_table.c.id)
     .with_for_update()
 )
 # A row with a home is answered by another batch's run.
-_NEXT = (
+_NEXT = Frequent(
     select(row_table.c.key)
     .where(row_table.c.key > bindparam("after"), row_table.c.key <= bindparam("last"))
     .where(row_table.c.home.is_(None))
     .order_by(row_table.c.key)
     .limit(bindparam("most"))
 )
-_STARTED = select(runs.c.id).where(among(runs.c.id, "ids"))
+_STARTED = Frequent(select(runs.c.id).where(among(runs.c.id, "ids")))
 _IS_READY = UNDER_WAY & (steps.c.state == "ready")
 _IS_TIMED = _waits_for("due", "backoff")
 _IS_DUE = steps.c.due_at <= Now()
 _QUEUED = select(steps.c.batch_id, steps.c.tool_queue, steps.c.state).where(_IS_DUE)
 _BACKLOGS = union(_QUEUED.where(_IS_TIMED), _QUEUED.where(_IS_READY)).subquery()
 _STATE = select(batch_table.c.state).where(batch_table.c.id == _BACKLOGS.c.batch_id)
-_ACTIVE_BACKLOGS = select(_BACKLOGS).where(_STATE.scalar_subquery() == "active")
+_ACTIVE_BACKLOGS = Frequent(select(_BACKLOGS).where(_STATE.scalar_subquery() == "active"))
 _DUE = (
     select(*columns(steps, Ring), steps.c.rings)
     .where(_IS_DUE, among(steps.c.batch_id, "batches"), among(steps.c.tool_queue, "tool_queues"))

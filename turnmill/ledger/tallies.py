@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from sqlalchemy import BigInteger, cast, func, literal_column, select
 
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import steps, tallies
 from turnmill.ledger.transaction import Transaction, among
 
@@ -84,7 +85,7 @@ SUMS = [
     cast(func.coalesce(func.sum(tallies.c[name]), literal_column("0")), BigInteger)
     for name in Tally.__struct_fields__[2:]
 ]
-_TOTALS = (
+_TOTALS = Frequent(
     select(tallies.c.batch_id, *SUMS)
     .where(among(tallies.c.batch_id, "batches"))
     .group_by(tallies.c.batch_id)

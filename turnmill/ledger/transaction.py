@@ -34,8 +34,10 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function, FunctionElement
 
 from turnmill import codec
+from turnmill.ledger.driver import Driver, Frequent
 
 S = TypeVar("S", bound=Struct)
+Query = Executable | Frequent
 Verb = Literal["insert", "update", "replace", "add", "ensure"]
 
 _POSTGRES = postgresql.dialect()  # type: ignore[no-untyped-call]
@@ -123,7 +125,7 @@ def _now_on_postgres(element: Now, compiler: SQLCompiler, **options: Any) -> str
     return "date_part('epoch', clock_timestamp())"
 
 
-_NOW = select(Now())
+_NOW = Frequent(select(Now()))
 _LOCK_NAMES = (
     "SELECT count(pg_advisory_xact_lock(1, n::int)) FROM json_array_elements_text(%s::json) n"
 )
@@ -140,7 +142,7 @@ class Transaction:
     may_owe_notices = True
 
     def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+        self.connection, self.driver = connection, Driver(connection)
         self.on_postgres = connection.dialect.name == "postgresql"
 
     @cached_property
@@ -150,24 +152,28 @@ class Transaction:
     def execute(self, statement: Executable, **parameters: object) -> CursorResult[Any]:
         return self.connection.execute(statement, parameters)
 
-    def all(self, statement: Executable, **parameters: object) -> Sequence[Any]:
-        return self.execute(statement, **parameters).all()
+    def all(self, query: Query, **parameters: object) -> Sequence[Any]:
+        if isinstance(query, Frequent):
+            return query.all(self.driver, parameters)
+        return self.execute(query, **parameters).all()
 
-    def scalar(self, statement: Executable, **parameters: object) -> Any:
-        return self.execute(statement, **parameters).scalar()
+    def scalar(self, query: Query, **parameters: object) -> Any:
+        if isinstance(query, Frequent):
+            return next((row[0] for row in query.all(self.driver, parameters)), None)
+        return self.execute(query, **parameters).scalar()
 
-    def scalars(self, statement: Executable, **parameters: object) -> list[Any]:
-        return [row[0] for row in self.all(statement, **parameters)]
+    def scalars(self, query: Query, **parameters: object) -> list[Any]:
+        return [row[0] for row in self.all(query, **parameters)]
 
-    def load(self, shape: type[S], statement: Executable, **parameters: object) -> list[S]:
-        return [shape(*row) for row in self.all(statement, **parameters)]
+    def load(self, shape: type[S], query: Query, **parameters: object) -> list[S]:
+        return [shape(*row) for row in self.all(query, **parameters)]
 
     def lock_names(self, names: Collection[str]) -> None:
         """Lock what may have no row yet, until this transaction ends. Do so after all else."""
         # On SQLite the one write lock covers it.
         if self.on_postgres and names:
             numbers = sorted({zlib.crc32(name.encode()) - 2**31 for name in names})
-            self.connection.exec_driver_sql(_LOCK_NAMES, (msgspec.json.encode(numbers).decode(),))
+            self.driver.execute(_LOCK_NAMES, (msgspec.json.encode(numbers).decode(),))
 
     def write(self, verb: Verb, table: Table, rows: Sequence[Struct]) -> None:
         """Write structs whose fields are columns, matching rows by the table's key.
@@ -179,9 +185,9 @@ class Transaction:
             return
         sql = _bulk_sql(verb, table, rows[0].__struct_fields__, self.on_postgres)
         if self.on_postgres:
-            self.connection.exec_driver_sql(sql, (msgspec.json.encode(rows).decode(),))
+            self.driver.execute(sql, (msgspec.json.encode(rows).decode(),))
         else:
-            self.connection.exec_driver_sql(sql, list(map(msgspec.structs.astuple, rows)))
+            self.driver.execute(sql, list(map(msgspec.structs.astuple, rows)), many=True)
 
 
 @cache

@@ -1,0 +1,93 @@
+"""The statements that workers make again and again, sent straight to the database's driver.
+
+SQLAlchemy writes them, once. Running them through it would cost three times the driver's own CPU.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Dialect, ReturnsRows
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.types import TypeEngine
+
+Rows = Sequence[Sequence[Any]]
+
+
+class Driver:
+    """A connection's cursor, which fails as SQLAlchemy's own would."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.dialect = connection, connection.dialect
+        pooled = connection.connection
+        if "cursor" not in pooled.info:
+            pooled.info["cursor"] = pooled.cursor()
+        self.cursor = pooled.info["cursor"]
+
+    def execute(
+        self, sql: str, values: Any = (), *, fetch: bool = False, many: bool = False
+    ) -> Rows:
+        try:
+            (self.cursor.executemany if many else self.cursor.execute)(sql, values)
+            rows: Rows = self.cursor.fetchall() if fetch else ()
+        except self.dialect.loaded_dbapi.Error as error:
+            raise self._failure(sql, error) from error
+        return rows
+
+    def _failure(self, sql: str, error: Exception) -> BaseException:
+        connection, dialect = self._connection, self.dialect
+        if lost := dialect.is_disconnect(error, connection.connection, None):  # type: ignore[arg-type]
+            connection.invalidate(error)
+            # The pool's other connections will have gone with it.
+            connection.engine.pool.dispose()
+        base = dialect.loaded_dbapi.Error
+        return DBAPIError.instance(sql, None, error, base, True, lost, dialect)
+
+
+class Frequent:
+    """A statement that is compiled only once. Its rows have no names."""
+
+    def __init__(self, query: ReturnsRows) -> None:
+        self._query = query
+        self._compiled: dict[str, _Compiled] = {}
+
+    def all(self, driver: Driver, parameters: Mapping[str, object]) -> Rows:
+        if not (compiled := self._compiled.get(driver.dialect.name)):
+            compiled = self._compiled[driver.dialect.name] = _Compiled(self._query, driver.dialect)
+        return compiled.all(driver, parameters)
+
+
+class _Compiled:
+    def __init__(self, query: Any, dialect: Dialect) -> None:
+        compiled = query.compile(dialect=dialect)
+        self._sql, self._order = compiled.string, compiled.positiontup
+        binds = {name: bind for bind, name in compiled.bind_names.items()}
+        self._constants = {name: bind.value for name, bind in binds.items() if not bind.required}
+        self._writers = {
+            name: write
+            for name, bind in binds.items()
+            if (write := bind.type.dialect_impl(dialect).bind_processor(dialect))
+        }
+        self._types: list[TypeEngine[Any]] = [column.type for column in query.exported_columns]
+        self._readers: list[tuple[int, Callable[[Any], Any]]] | None = None
+
+    def all(self, driver: Driver, parameters: Mapping[str, object]) -> Rows:
+        values = {**self._constants, **parameters}
+        for name, write in self._writers.items():
+            values[name] = write(values[name])
+        given = values if self._order is None else tuple(values[name] for name in self._order)
+        rows = driver.execute(self._sql, given, fetch=bool(self._types))
+        if self._readers is None:
+            self._readers = list(self._find_readers(driver))
+        if not self._readers:
+            return rows
+        lists = list(map(list, rows))
+        for index, read in self._readers:
+            for row in lists:
+                row[index] = read(row[index])
+        return lists
+
+    def _find_readers(self, driver: Driver) -> Iterator[tuple[int, Callable[[Any], Any]]]:
+        dialect, described = driver.dialect, driver.cursor.description or ()
+        for index, (kind, column) in enumerate(zip(self._types, described, strict=True)):
+            if read := kind.dialect_impl(dialect).result_processor(dialect, column[1]):
+                yield index, read
