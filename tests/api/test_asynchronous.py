@@ -55,4 +55,4 @@ async def test_the_blocking_form_works_under_a_running_loop(agent):
 
 def test_every_method_has_an_async_form():
     methods = {name for name in dir(Batch) if name[0] != "_" and callable(getattr(Batch, name))}
-    assert methods - set(dir(AsyncBatch)) == {"completions"}
+    assert methods - set(dir(AsyncBatch)) == {"completions", "ended_since", "halt", "looks"}

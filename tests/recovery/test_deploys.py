@@ -13,7 +13,7 @@ from turnmill.agents.definition import Definition
 from turnmill.guardrails import deny
 from turnmill.ledger import batches, tables
 from turnmill.simulator import Hold, Turn, call
-from turnmill.workers.embedded import EmbeddedWorker
+from turnmill.workers.embedded import Assignment
 
 seen = []
 
@@ -79,8 +79,8 @@ def test_new_code_takes_over_when_the_old_has_left_and_shows_the_model_nothing_n
     provider = stage.simulate(script)
     batch = turnmill.submit(version(first), ["a"])
     thinking.wait_for(1)
-    agents, database = [version(widened, refund)], batch.deployment.database
-    new = EmbeddedWorker(database, agents, batch.id, 10, lambda tx: False)
+    agent, database = version(widened, refund), batch.deployment.database
+    new = Assignment(database, agent, batch.id, 10, lambda tx: False)
     batch.pause()
     thinking.release()
     batch.stop()

@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import wraps
 from itertools import islice
@@ -11,7 +11,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
 
 from turnmill.agents.member import AnyAgent, OutputT
 from turnmill.api import entry
-from turnmill.api.batch import Batch
+from turnmill.api.batch import Batch, Looks
+from turnmill.api.endings import Endings
 from turnmill.api.entry import RunOptions
 from turnmill.api.status import BatchStatus
 from turnmill.api.submission import Source
@@ -19,6 +20,8 @@ from turnmill.rows import Result, Status
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PAGE = 500
 
 
 def _threaded(
@@ -31,20 +34,35 @@ def _threaded(
     return call
 
 
-async def _each(items: Iterator[T], at_once: int = 1) -> AsyncIterator[T]:
-    # Watching sleeps between looks, which must not tie up the host's own executor.
-    with ThreadPoolExecutor(1, "turnmill-reader") as thread:
+async def _some(items: Iterator[T], most: int) -> list[T]:
+    reading = asyncio.create_task(asyncio.to_thread(lambda: list(islice(items, most))))
+    try:
+        return await asyncio.shield(reading)
+    finally:
+        # A look that outlived its cancelled caller could start a worker again.
+        await asyncio.wait([reading])
+
+
+async def _each(items: Iterator[T]) -> AsyncIterator[T]:
+    while some := await _some(items, _PAGE):
+        for item in some:
+            yield item
+
+
+async def _statuses(looks: Looks) -> AsyncIterator[BatchStatus]:
+    """It rests on the caller's loop, so any number may wait with no thread for each."""
+    try:
         while True:
-            reading = asyncio.wrap_future(thread.submit(lambda: list(islice(items, at_once))))
-            try:
-                some = await asyncio.shield(reading)
-            finally:
-                # A look that outlived its cancelled caller could start a worker again.
-                await asyncio.wait([reading])
-            if not some:
+            ((status, waiter),) = await _some(looks, 1)
+            if status:
+                yield status
+            if not waiter:
                 return
-            for item in some:
-                yield item
+            woken = asyncio.wrap_future(waiter.woken)
+            await asyncio.wait([woken], timeout=max(0, waiter.until - time.monotonic()))
+    finally:
+        with suppress(ValueError):  # It was cancelled twice, and its look is still under way.
+            looks.close()
 
 
 class AsyncBatch(Generic[OutputT]):
@@ -72,11 +90,16 @@ class AsyncBatch(Generic[OutputT]):
     approve = _threaded(Batch.approve)
     reject = _threaded(Batch.reject)
     start = _threaded(Batch.start)
-    stop = _threaded(Batch.stop)
+
+    async def stop(self) -> None:
+        """Stop working on the batch in this process, once the calls in flight have finished."""
+        # At once, since many that stop together must wait their turn for a thread.
+        self.blocking.halt()
+        await asyncio.to_thread(self.blocking.stop)
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until the batch has ended, or cannot go on without a person."""
-        async for status in self.watch(timeout):
+        async for status in _statuses(self.blocking.looks(timeout, each_row=False)):
             latest = status
         return latest
 
@@ -93,15 +116,16 @@ class AsyncBatch(Generic[OutputT]):
             await asyncio.to_thread(feeding.__exit__, *sys.exc_info())
 
     def watch(self, timeout: float | None = None) -> AsyncIterator[BatchStatus]:
-        return _each(self.blocking.watch(timeout))
+        return _statuses(self.blocking.looks(timeout, each_row=True))
 
     def results(self, status: Status | None = None) -> AsyncIterator[Result[OutputT]]:
-        return _each(self.blocking.results(status), 500)
+        return _each(self.blocking.results(status))
 
     async def as_completed(self) -> AsyncIterator[Result[OutputT]]:
-        # One look at a time, so that a cancelled wait leaves no thread waiting for the next row.
-        async for ended in _each(self.blocking.completions()):
-            async for result in _each(ended, 500):
+        endings = Endings(self.blocking.id)
+        async for status in self.watch():
+            ended = await asyncio.to_thread(self.blocking.ended_since, endings, status)
+            async for result in _each(ended):
                 yield result
 
 

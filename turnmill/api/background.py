@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Callable
-from concurrent import futures
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnmill.agents.member import AnyAgent
 from turnmill.api.status import Progress, moves, unattended_siblings
+from turnmill.api.watcher import watcher_of
 from turnmill.ledger import batches
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 
 if TYPE_CHECKING:
-    from turnmill.workers.embedded import EmbeddedWorker
+    from turnmill.workers.embedded import Assignment
 
 
 class Background:
@@ -29,6 +29,10 @@ class Background:
     def works_on_siblings(self) -> bool:
         return any(other.is_working for other in self._others.values())
 
+    @property
+    def is_working(self) -> bool:
+        return self._own.is_working or self.works_on_siblings
+
     def start(self) -> None:
         """Raises whatever ended a previous worker."""
         self._own.start()
@@ -41,19 +45,21 @@ class Background:
                 self._others[id] = self._worker_for(id, partial(moves, whole=newer), newer)
             self._others[id].start()
 
+    def halt(self) -> None:
+        for each in (self._own, *self._others.values()):
+            each.halt()
+
     def stop(self) -> None:
+        self.halt()
         for each in (self._own, *self._others.values()):
             each.stop()
-
-    def wait(self, seconds: float) -> None:
-        """Return early if a worker ends."""
-        working = [each for each in (self._own, *self._others.values()) if each.is_working]
-        (working or [self._own])[0].wait(seconds)
 
     def _worker_for(
         self, id: int, can_move: Callable[[Progress], bool], admits: bool
     ) -> "_Restarter":
-        return _Restarter(self._database, id, self._agent, self._concurrency, can_move, admits)
+        database = self._database
+        on_end = partial(watcher_of(database).wake, self._batch)
+        return _Restarter(database, id, self._agent, self._concurrency, can_move, admits, on_end)
 
 
 class _Restarter:
@@ -67,11 +73,12 @@ class _Restarter:
         concurrency: int,
         can_move: Callable[[Progress], bool],
         admits: bool,
+        on_end: Callable[[], None],
     ) -> None:
         self._database, self._batch = database, batch
         self._agent, self._concurrency = agent, concurrency
-        self._can_move, self._admits = can_move, admits
-        self._worker: EmbeddedWorker | None = None
+        self._can_move, self._admits, self._on_end = can_move, admits, on_end
+        self._worker: Assignment | None = None
         self._starting = threading.Lock()
         # A change can land between the worker's last look and its leaving. So it leaves only if
         # nobody asked for work while it looked, and whoever asks after that starts another.
@@ -84,35 +91,35 @@ class _Restarter:
         return worker is not None and not worker.ended.done()
 
     def start(self) -> None:
-        from turnmill.workers.embedded import EmbeddedWorker
+        from turnmill.workers.embedded import Assignment
 
         with self._starting:
             with self._deciding:
                 self._asked, leaving = True, self._leaving
-            if self._worker and (leaving or self._worker.ended.done()):
+            if self._worker and (leaving or self._worker.halted or self._worker.ended.done()):
                 worker, self._worker = self._worker, None
                 worker.ended.result()
             if self._worker is None:
                 self._leaving = False
-                self._worker = EmbeddedWorker(
+                self._worker = Assignment(
                     self._database,
-                    [self._agent],
+                    self._agent,
                     self._batch,
                     self._concurrency,
                     self._may_leave,
                     self._admits,
                 )
+                self._worker.ended.add_done_callback(lambda _: self._on_end())
+
+    def halt(self) -> None:
+        if (worker := self._worker) and not worker.ended.done():
+            worker.halt()
 
     def stop(self) -> None:
         with self._starting:
             worker, self._worker = self._worker, None
             if worker:
                 worker.stop()
-
-    def wait(self, seconds: float) -> None:
-        """Return early if the worker ends."""
-        if worker := self._worker:
-            futures.wait([worker.ended], seconds)
 
     def _may_leave(self, tx: Transaction) -> bool:
         self._asked = False

@@ -3,8 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,6 +21,7 @@ from turnmill.api.notices.courier import Courier
 from turnmill.api.products import Products
 from turnmill.api.selection import Where
 from turnmill.api.status import BatchStatus, Progress
+from turnmill.api.watcher import Waiter, watcher_of
 from turnmill.errors import ServerError
 from turnmill.ledger import (
     actions,
@@ -44,6 +47,9 @@ _LONGEST_REST = 5.0
 _RETRY_AT_ONCE = 200
 _OUTAGE_PATIENCE = 300.0
 PAUSE_STANDS = "A person paused the batch, and the pause stands until it is resumed."
+
+# The status, unless the ledger is away, and how to rest before the next look, if there is one.
+Looks = Generator[tuple[BatchStatus | None, Waiter | None], None, None]
 
 
 class Batch(Products[OutputT]):
@@ -76,6 +82,11 @@ class Batch(Products[OutputT]):
         """Whether this handle does the work, rather than a fleet or another process."""
         return self._background is not None
 
+    @property
+    def is_working(self) -> bool:
+        """Whether this handle has work going on in the background now."""
+        return self._background is not None and self._background.is_working
+
     def status(self) -> BatchStatus:
         with self._database.reading() as tx:
             return Progress(tx, self._database, self.id).status()
@@ -84,46 +95,50 @@ class Batch(Products[OutputT]):
         self,
         timeout: float | None = None,
         *,
-        meanwhile: Callable[[BatchStatus], object] = lambda status: None,
+        meanwhile: Callable[[BatchStatus], object] | None = None,
     ) -> BatchStatus:
         """Wait until the batch has ended, or cannot go on without a person.
 
         `meanwhile` is given the status a few times a second until then.
         """
-        for status in self.watch(timeout):
-            if not status.settled:
+        for status in _statuses(self.looks(timeout, each_row=meanwhile is not None)):
+            if meanwhile and not status.settled:
                 meanwhile(status)
         return status
 
     def watch(self, timeout: float | None = None) -> Iterator[BatchStatus]:
         """The status a few times a second, until it is settled. Short outages are sat out."""
+        return _statuses(self.looks(timeout, each_row=True))
+
+    def looks(self, timeout: float | None, each_row: bool) -> Looks:
+        """What every way of waiting is made of. The caller does the resting between two looks."""
         self._courier.start()
-        pause, heard_at = 0.01, time.monotonic()
+        watcher, pause, heard_at = watcher_of(self._database), 0.01, time.monotonic()
         deadline = math.inf if timeout is None else heard_at + timeout
         while True:
-            asked_at, rest = time.monotonic(), 0.0
-            try:
-                status, heard_at = self.status(), time.monotonic()
-            except ServerError:
-                if self._database.file or time.monotonic() - heard_at > _OUTAGE_PATIENCE:
-                    raise
-            else:
-                if not status.settled:
-                    self.start()
-                elif not self._works_on_siblings():
-                    self.stop()
-                    yield status
-                    return
-                yield status
-                # With very many steps waiting, looking is costly and must not crowd out the work.
-                rest = min(10 * (heard_at - asked_at), _LONGEST_REST)
-            if (left := deadline - time.monotonic()) <= 0:
+            with watcher.waiter(self._database, self.id) as waiter:
+                asked_at, status, rest = time.monotonic(), None, pause
+                try:
+                    status, heard_at = self.status(), time.monotonic()
+                except ServerError:
+                    if self._database.file or time.monotonic() - heard_at > _OUTAGE_PATIENCE:
+                        raise
+                else:
+                    if not status.settled:
+                        self.start()
+                    elif not self._works_on_siblings():
+                        break
+                    waiter.ended = status.ended_rows if each_row else None
+                    # With very many steps waiting, looking is costly, and must not crowd out work.
+                    least = _LOOK_EVERY if self._background or watcher.crowding > 1 else pause
+                    rest = max(least, min(10 * (heard_at - asked_at), _LONGEST_REST))
+                now, pause = time.monotonic(), min(1.3 * pause, 4 * _LOOK_EVERY)
+                waiter.until = min(deadline, now + rest * watcher.crowding)
+                yield status, waiter
+            if now >= deadline:
                 raise TimeoutError(f"Batch {self.name} is still running after {timeout} s.")
-            if self._background and rest:
-                self._background.wait(min(max(rest, _LOOK_EVERY), left))
-            else:
-                time.sleep(min(max(rest, pause), left))
-                pause = min(1.3 * pause, 4 * _LOOK_EVERY)
+        self.stop()
+        yield status, None
 
     def as_completed(self) -> Iterator[Result[OutputT]]:
         """Each row's record as soon as the row ends, until the batch is settled."""
@@ -131,11 +146,12 @@ class Batch(Products[OutputT]):
 
     def completions(self) -> Iterator[Iterator[Result[OutputT]]]:
         """A few times a second, the records of the rows that have ended since, if any."""
-        endings = Endings(self.id)
-        for status in self.watch():
-            with self._database.reading() as tx:
-                ended = endings.since(tx, over=status.state in ("finished", "cancelled"))
-            yield self._read(ended)
+        return map(partial(self.ended_since, Endings(self.id)), self.watch())
+
+    def ended_since(self, endings: Endings, status: BatchStatus) -> Iterator[Result[OutputT]]:
+        with self._database.reading() as tx:
+            ended = endings.since(tx, over=status.state in ("finished", "cancelled"))
+        return self._read(ended)
 
     def pause(self) -> None:
         """Start no more steps until `resume`. Those under way finish."""
@@ -248,6 +264,11 @@ class Batch(Products[OutputT]):
             self._courier.start()
             self._background.start()
 
+    def halt(self) -> None:
+        """Begin to `stop`, and return at once."""
+        if self._background:
+            self._background.halt()
+
     def stop(self) -> None:
         """Stop working on the batch in this process, once the calls in flight have finished."""
         if self._background:
@@ -296,3 +317,12 @@ class Batch(Products[OutputT]):
         for stale in decided.stale:
             log.warning("Call %s was left as it is. %s", stale.id, stale.message)
         return decided.ids
+
+
+def _statuses(looks: Looks) -> Iterator[BatchStatus]:
+    with closing(looks):
+        for status, waiter in looks:
+            if status:
+                yield status
+            if waiter:
+                futures.wait([waiter.woken], max(0, waiter.until - time.monotonic()))

@@ -7,9 +7,9 @@ import re
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -25,16 +25,20 @@ from turnmill.api.entry import RunOptions, enter, require_keys
 from turnmill.api.notices.receivers import UntrustedUrl
 from turnmill.api.status import BatchStatus, Progress, State
 from turnmill.errors import DefinitionError, InputError, TurnmillError
-from turnmill.ledger import actions, holds, hosting, leases, pages
-from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger import actions, holds, hosting, leases, pages, schedule
+from turnmill.ledger.hosting import Active, Hosting
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.recovery.leases import dead_among, expire
 from turnmill.redaction import redacted_logger
 
 log = redacted_logger(__name__)
 
-# Each batch at work has threads and connections of its own. Later ones wait their turn.
-AT_ONCE = 8
+# Later ones wait their turn. Batches of one agent and concurrency share a worker, and each worker
+# has threads and connections of its own.
+AT_ONCE = 500
+MOST_WORKERS = 8
+# How many batches are examined one by one in each look, in turn.
+_PAGE = 16
 _LOOK_EVERY = 1.0
 _LONGEST_REST = 5.0
 # A submitted batch's name ends in digests of its key and its request. The name is committed with
@@ -44,6 +48,8 @@ _SUBMITTED = re.compile(r".+-[0-9a-f]{12}-[0-9a-f]{8}")
 
 # A batch is "queued" while it waits for its turn here, and "stopped" while nothing will work on it.
 Phase = State | Literal["pausing", "cancelling", "queued", "stopped"]
+# A batch's queue and its concurrency.
+_Kind = tuple[str, int]
 
 
 class Outlook(Struct):
@@ -76,8 +82,11 @@ class Host:
                 self._queues[Definition.of(agent).queue] = agent
         self._troubles: dict[int, str] = {}
         self._connected_since = time.monotonic()
-        self._at_work: dict[int, Batch[Any]] = {}
-        self._stirred, self._closing = threading.Event(), False
+        self._at_work: dict[int, tuple[_Kind, Batch[Any]]] = {}
+        self._kinds: Counter[_Kind] = Counter()
+        self._adopted: set[int] = set()
+        self._examined = 0
+        self._stirred, self._closed = threading.Event(), threading.Event()
 
     def agent(self, name: str) -> AnyAgent[Any]:
         if name not in self.agents:
@@ -94,8 +103,8 @@ class Host:
         chosen = self.agent(agent)
         database, mark = self.deployment.database, _digest(key or secrets.token_hex())[:12]
         ending = f"-{mark}-{_digest([agent, rows, options])[:8]}"
-        with database.exclusive(f"key {mark[:2]}"):
-            for old in database.read(pages.named_like, f"%-{mark}-{'_' * 8}"):
+        with database.exclusive(f"key {mark[:2]}") if key else nullcontext():
+            for old in database.read(pages.named_like, f"%-{mark}-{'_' * 8}") if key else ():
                 if not old.name.endswith(ending):
                     raise KeyReused(
                         f"This Idempotency-Key made batch {old.name} from another request. "
@@ -119,6 +128,7 @@ class Host:
     def adopt(self, id: int) -> None:
         """Work on a batch that a person has just let go on, wherever it came from."""
         self.deployment.database.write(hosting.adopt, id)
+        self._adopted.add(id)
         self._stirred.set()
 
     def look_at(self, id: int) -> tuple[BatchStatus, Outlook]:
@@ -152,13 +162,14 @@ class Host:
             return Outlook(
                 "stopped", f"{nobody} This server has {lack} agent {batch.agent}. {ways}"
             )
-        if not _is_ours(batch, hosting.of(tx, [batch.id])[batch.id]):
+        hosted = hosting.of(tx, [batch.id])[batch.id]
+        if not _is_ours(batch.name, hosted.adopted_at):
             ways = "Resume it to run it in this server, or give its `turnmill run` command again."
             return Outlook("stopped", f"{nobody} {ways}", resumable=True)
         if trouble := self._troubles.get(batch.id):
             return Outlook("stopped", f"This server cannot run it, and keeps trying. {trouble}")
-        if batch.id not in self._at_work and len(self._at_work) >= AT_ONCE:
-            return Outlook("queued", f"It waits its turn: the server runs {AT_ONCE} at a time.")
+        if batch.id not in self._at_work and not self._has_room(_kind(batch.queue, hosted)):
+            return Outlook("queued", "It waits its turn: the server runs all that it can at once.")
         return Outlook("running")
 
     @contextmanager
@@ -169,22 +180,27 @@ class Host:
         try:
             yield
         finally:
-            self._closing = True
+            self._closed.set()
             self._stirred.set()
             thread.join()
 
     def _work(self) -> None:
         # It looks on a timer too, because commands in other processes also approve and resume.
-        while not self._closing:
+        while not self._closed.is_set():
             self._stirred.clear()
-            start = time.monotonic()
+            start = time.thread_time()
             with _logging_trouble():
                 self._recover()
                 self._tend()
             # Looking takes a while if very many steps wait, and must not crowd out the work.
-            self._stirred.wait(min(_LOOK_EVERY + 10 * (time.monotonic() - start), _LONGEST_REST))
-        with _logging_trouble(), ThreadPoolExecutor(AT_ONCE) as pool:
-            list(pool.map(Batch.stop, self._at_work.values()))
+            rest = min(10 * (time.thread_time() - start), _LONGEST_REST)
+            self._closed.wait(rest)
+            self._stirred.wait(_LOOK_EVERY)
+        for _, batch in self._at_work.values():
+            batch.halt()
+        for _, batch in self._at_work.values():
+            with _logging_trouble():
+                batch.stop()
 
     def _recover(self) -> None:
         """Do as a worker would for its dead peers, so that their cut-off calls are listed."""
@@ -196,44 +212,71 @@ class Host:
             database.write(expire, worker.id, worker.offer, not worker.known_dead)
 
     def _tend(self) -> None:
-        movable = dict(self._movable())
-        for id in self._at_work.keys() - movable.keys():
-            self._troubles.pop(id, None)
-            with _logging_trouble():
-                self._at_work.pop(id).stop()
-        for id, handle in movable.items():
-            if id not in self._at_work and len(self._at_work) < AT_ONCE:
-                self._at_work[id] = handle()
-        for id, batch in self._at_work.items():
+        for id in [id for id, (_, batch) in self._at_work.items() if not batch.is_working]:
+            kind, batch = self._at_work.pop(id)
+            self._kinds -= Counter([kind])
             with _logging_trouble(partial(self._troubles.__setitem__, id)):
-                batch.start()
-
-    def _movable(self) -> Iterator[tuple[int, Callable[[], Batch[Any]]]]:
-        database, begun = self.deployment.database, []
-        with database.reading() as tx:
-            found = pages.open_batches(tx, self._queues) if self._queues else []
-            hosted = hosting.of(tx, [batch.id for batch in found])
-            for batch in (each for each in found if _is_ours(each, hosted[each.id])):
-                progress = Progress(tx, database, batch.id)
-                if not batch.options.rehearsal and any(
-                    group.reason == "rehearsal" for group in progress.steps
-                ):
-                    begun.append(batch.id)
-                # A second worker beside its own `run` command would double its concurrency.
-                free = batch.id in self._at_work or not progress.serving
-                if progress.state == "running" and free:
-                    how = (
-                        self._queues[batch.queue],
-                        hosted[batch.id].concurrency or DEFAULT_CONCURRENCY,
-                    )
-                    yield batch.id, partial(Batch, self.deployment, batch.id, batch.name, *how)
+                batch.stop()
+                self._troubles.pop(id, None)
+        if not self._queues:
+            return
+        adopted = {self._adopted.pop() for _ in range(len(self._adopted))}
+        movable, begun = self.deployment.database.read(self._survey, adopted)
         # Started in mid-pilot, its worker may have held a call and left before it heard of that.
         for id in begun:
-            database.write(holds.end_rehearsal, id)
+            self.deployment.database.write(holds.end_rehearsal, id)
+        for each in movable:
+            kind = _kind(each.queue, each)
+            if each.id not in self._at_work and self._has_room(kind):
+                agent = self._queues[each.queue]
+                batch = Batch(self.deployment, each.id, each.name, agent, kind[1])
+                self._at_work[each.id] = kind, batch
+                self._kinds[kind] += 1
+            if each.id in self._at_work:
+                with _logging_trouble(partial(self._troubles.__setitem__, each.id)):
+                    self._at_work[each.id][1].start()
+
+    def _survey(self, tx: Transaction, adopted: set[int]) -> tuple[list[Active], list[int]]:
+        """The batches to work on, oldest first, and those with calls still held for a pilot."""
+        database = self.deployment.database
+        ours = {b.id: b for b in hosting.active(tx, self._queues) if _is_ours(b.name, b.adopted_at)}
+        for id in self._troubles.keys() - ours.keys():
+            del self._troubles[id]
+        # A second worker beside its own `run` command would double its concurrency.
+        offers = [worker.offer for worker in leases.list_workers(tx, database) if worker.alive]
+        free = [
+            id
+            for id, batch in ours.items()
+            if id not in self._at_work
+            and self._has_room(_kind(batch.queue, batch))
+            and not any(offer.serves(id, batch.queue) for offer in offers)
+        ]
+        movable: set[int] = set()
+        for start in range(0, len(free), AT_ONCE):
+            if len(movable) + len(self._at_work) < AT_ONCE:
+                movable |= schedule.surely_running(tx, free[start : start + AT_ONCE])
+        in_turn = sorted(ours.keys() - movable, key=lambda id: (id <= self._examined, id))[:_PAGE]
+        self._examined, begun = in_turn[-1] if in_turn else 0, []
+        for id in {*in_turn, *adopted} & ours.keys():
+            progress = Progress(tx, database, id)
+            held = any(group.reason == "rehearsal" for group in progress.steps)
+            if held and not progress.batch.options.rehearsal:
+                begun.append(id)
+            if progress.state == "running" and (id in self._at_work or not progress.serving):
+                movable.add(id)
+        return [ours[id] for id in sorted(movable)], begun
+
+    def _has_room(self, kind: _Kind) -> bool:
+        has_worker = kind in self._kinds or len(self._kinds) < MOST_WORKERS
+        return has_worker and len(self._at_work) < AT_ONCE
 
 
-def _is_ours(batch: StoredBatch, hosted: hosting.Hosting) -> bool:
-    return bool(hosted.adopted_at or _SUBMITTED.fullmatch(batch.name))
+def _kind(queue: str, hosted: Active | Hosting) -> _Kind:
+    return queue, hosted.concurrency or DEFAULT_CONCURRENCY
+
+
+def _is_ours(name: str, adopted_at: float | None) -> bool:
+    return bool(adopted_at or _SUBMITTED.fullmatch(name))
 
 
 @contextmanager

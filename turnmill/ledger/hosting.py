@@ -7,6 +7,7 @@ from msgspec import Struct
 from sqlalchemy import select
 
 from turnmill.ledger.server_tables import hosting
+from turnmill.ledger.tables import batches as batch_table
 from turnmill.ledger.transaction import Transaction, among, columns
 
 
@@ -15,6 +16,16 @@ class Hosting(Struct):
     concurrency: int | None = None
     out: bytes | None = None
     adopted_at: float | None = None
+
+
+class Active(Struct):
+    """An active batch, with what a server needs to tell whether it is its own, and to run it."""
+
+    id: int
+    name: str
+    queue: str
+    concurrency: int | None
+    adopted_at: float | None
 
 
 class _Run(Struct):
@@ -31,6 +42,19 @@ class _Out(Struct):
 class _Adoption(Struct):
     batch_id: int
     adopted_at: float
+
+
+_ACTIVE = (
+    select(*(batch_table.c[name] for name in ("id", "name", "queue")))
+    .add_columns(hosting.c.concurrency, hosting.c.adopted_at)
+    .outerjoin_from(batch_table, hosting, hosting.c.batch_id == batch_table.c.id)
+    .where(batch_table.c.state == "active", among(batch_table.c.queue, "queues"))
+)
+
+
+def active(tx: Transaction, queues: Collection[str]) -> list[Active]:
+    """Oldest first."""
+    return sorted(tx.load(Active, _ACTIVE, queues=queues), key=lambda batch: batch.id)
 
 
 def note_run(tx: Transaction, batch: int, concurrency: int) -> None:

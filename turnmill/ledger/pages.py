@@ -45,14 +45,6 @@ def batches_before(tx: Transaction, before: int | None, limit: int) -> list[Stor
     return tx.load(StoredBatch, query.order_by(batches.c.id.desc()).limit(limit))
 
 
-def open_batches(tx: Transaction, queues: Iterable[str]) -> list[StoredBatch]:
-    """Those of these queues that have rows to start or steps to finish, oldest first."""
-    unstarted = (batches.c.state == "active") & (batches.c.admitted < batches.c.total)
-    unfinished = batches.c.id.in_(select(steps.c.batch_id).distinct())
-    query = _VISIBLE.where(among(batches.c.queue, "queues"), unstarted | unfinished)
-    return tx.load(StoredBatch, query.order_by(batches.c.id), queues=queues)
-
-
 def with_id(tx: Transaction, id: int) -> StoredBatch | None:
     return next(iter(tx.load(StoredBatch, _VISIBLE.where(batches.c.id == id))), None)
 

@@ -26,6 +26,8 @@ def _waits_for(*reasons: Reason) -> Any:
 
 
 _IS_ACTIVE = batch_table.c.state == "active"
+# The same, spelt so that a planner finds a few batches by their ids and not among all active ones.
+_STAYS_ACTIVE = batch_table.c.state.concat("") == "active"
 _OF_AGENTS = _IS_ACTIVE, among(batch_table.c.agent, "agents")
 _ACTIVE_IDS = select(batch_table.c.id).where(*_OF_AGENTS)
 _WITH_TOTALS = (
@@ -65,6 +67,7 @@ _DUE = (
 _WAIT_IS_OVER, _UNANSWERED = _DUE.where(_IS_TIMED), _DUE.where(_IS_READY)
 _MOVING = select(batch_table.c.id).where(
     among(batch_table.c.id, "ids"),
+    _STAYS_ACTIVE,
     or_(
         *(
             # Under a LIMIT it stays a probe of the index for each batch, on any planner.
@@ -76,6 +79,9 @@ _MOVING = select(batch_table.c.id).where(
             for kind in (UNDER_WAY, _waits_for("due", "backoff", "pool", "wave"))
         )
     ),
+)
+_UNSTARTED = select(batch_table.c.id).where(
+    among(batch_table.c.id, "ids"), _STAYS_ACTIVE, batch_table.c.admitted < batch_table.c.total
 )
 _READY = select(steps.c.id).where(_IS_READY, among(steps.c.batch_id, "batches"))
 _RING_SOON = (
@@ -136,8 +142,18 @@ def _with_totals(found: Iterable[Any]) -> list[tuple[StoredBatch, Tally]]:
 
 
 def moving(tx: Transaction, batch_ids: Collection[int]) -> set[int]:
-    """Those of the batches with a step that waits for neither money, a person nor its child."""
+    """Those that are active, with a step that waits for neither money, a person nor a child."""
     return set(tx.scalars(_MOVING, ids=batch_ids))
+
+
+def surely_running(tx: Transaction, batch_ids: Collection[int]) -> set[int]:
+    """Those that can plainly go on, found at little cost. Of the rest, each one's status says."""
+    found = moving(tx, batch_ids)
+    if rest := {*batch_ids} - found:
+        for batch, tally in chosen(tx, tx.scalars(_UNSTARTED, ids=rest)):
+            if tally.started == tally.ended < batch.total and not batch.options.rehearsal:
+                found.add(batch.id)
+    return found
 
 
 def unfinished(tx: Transaction, queues: Collection[str]) -> int:

@@ -1,8 +1,8 @@
 """Workers inside the user's own process, on kombu's memory transport.
 
 Celery's worker state is global, so a process has one Celery consumer. It starts on first use, on
-daemon threads, and touches neither signals, logging nor the host's event loop. Each batch that the
-process works on gets a worker of its own on it.
+daemon threads, and touches neither signals, logging nor the host's event loop. The batches of one
+agent and ledger share a worker on it, which leaves with the last of them.
 """
 
 import asyncio
@@ -12,16 +12,19 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Set
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import uvloop
 
+from turnmill.agents.definition import Definition
 from turnmill.agents.member import AnyAgent
 from turnmill.errors import DiskFull, ServerError
+from turnmill.ledger import schedule
 from turnmill.ledger.database import Database
 from turnmill.ledger.transaction import Transaction
 from turnmill.orchestrator.observer import Observer
@@ -64,93 +67,221 @@ def start_memory_consumer(
     return mailbox
 
 
+@dataclass(frozen=True)
+class _Terms:
+    """What batches must have in common to share a worker."""
+
+    database: Database
+    queue: str
+    concurrency: int
+    # False where it only sees through the rows that have started.
+    admits: bool
+    # A worker's clients take their keys and addresses from the environment, once.
+    environment: int
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.loop = loop = uvloop.new_event_loop()
+        for_ever = loop, loop.create_future()
+        threading.Thread(
+            target=run_past_exits, args=for_ever, name="turnmill-loop", daemon=True
+        ).start()
+        self.intake, self.consumer_ended = host.new_intake(loop), Future[BaseException | None]()
+        self.consumer_ended.add_done_callback(lambda _: _process.cache_clear())
+        self.mailbox = start_memory_consumer(self.intake, self.consumer_ended.set_result)
+        # Those that take more batches. Only the loop's thread uses it.
+        self.workers: list[_SharedWorker] = []
+
+    def worker_for(self, terms: _Terms, batch: int, agent: AnyAgent[Any]) -> "_SharedWorker":
+        # Two handles on one batch have a worker each, so that either can stop without the other.
+        for shared in self.workers:
+            if shared.terms == terms and batch not in shared.batches:
+                return shared
+        self.workers.append(shared := _SharedWorker(self, terms, agent))
+        return shared
+
+
 @cache
-def _host(pid: int) -> tuple[Intake, Mailbox, Future[BaseException | None]]:
+def _process(pid: int) -> _Process:
     """Keyed by process, because a forked child inherits none of the threads."""
-    loop = uvloop.new_event_loop()
-    for_ever = loop, loop.create_future()
-    threading.Thread(
-        target=run_past_exits, args=for_ever, name="turnmill-loop", daemon=True
-    ).start()
-    intake, ended = host.new_intake(loop), Future[BaseException | None]()
-    ended.add_done_callback(lambda _: _host.cache_clear())
-    return intake, start_memory_consumer(intake, ended.set_result), ended
+    return _Process()
 
 
-class EmbeddedWorker:
-    """Works on one batch in the background, until `is_settled` says that nothing can move."""
+class Assignment:
+    """Work on one batch in the background, until `is_settled` says that nothing can move."""
 
     def __init__(
         self,
         database: Database,
-        agents: Sequence[AnyAgent[Any]],
+        agent: AnyAgent[Any],
         batch: int,
         concurrency: int,
         is_settled: Callable[[Transaction], bool],
         admits: bool = True,
     ) -> None:
-        check_tools(agents)
+        check_tools([agent])
+        environment = hash(frozenset(os.environ.copy().items()))
+        terms = _Terms(database, Definition.of(agent).queue, concurrency, admits, environment)
+        self.agent, self.batch, self.is_settled = agent, batch, is_settled
+        self.halted, self.over = False, asyncio.Event()
         with _starting:
-            self._intake, self._mailbox, self._consumer_ended = _host(os.getpid())
-        self._database, self._agents, self._is_settled = database, agents, is_settled
-        self._offer = offer_of(agents, concurrency, None)
-        self._offer.admits, self._offer.batches = admits, frozenset({batch})
-        self._stopping = asyncio.Event()
-        self.ended: Future[None] = asyncio.run_coroutine_threadsafe(self._work(), self._intake.loop)
-        atexit.register(self.stop)
-        self.ended.add_done_callback(lambda _: atexit.unregister(self.stop))
+            self._process = process = _process(os.getpid())
+            self.ended = asyncio.run_coroutine_threadsafe(self._work(terms), process.loop)
+            _assignments.add(self)
+            # Last in, so that it runs before the handlers that send the last notices.
+            atexit.unregister(_stop_all)
+            atexit.register(_stop_all)
+        self.ended.add_done_callback(lambda _: _assignments.discard(self))
+
+    def halt(self) -> None:
+        """Start no more calls."""
+        self.halted = True
+        self._process.loop.call_soon_threadsafe(self.over.set)
 
     def stop(self) -> None:
-        """Let the calls in flight finish, and start no others."""
-        self._intake.loop.call_soon_threadsafe(self._stopping.set)
+        """Start no more calls, and wait for those in flight."""
+        if not self.ended.done():
+            self.halt()
         self.ended.result()
 
-    async def _work(self) -> None:
-        route = secrets.token_hex(4)
-        broker = MemoryBroker(self._mailbox, self._intake, route)
-        worker = Worker(
-            self._database, broker, self._agents, self._offer, worker_name(), route, Observer()
-        )
-        workers[route] = worker
-        self._intake.notice_room()
-        heartbeat = Heartbeat(self._database, route)
-        working = asyncio.create_task(self._until_settled(worker))
-        session, grace = worker.session, GRACE
-        try:
-            while not working.done() and not self._stopping.is_set():
-                await asyncio.wait([working], timeout=_LOOK_EVERY)
-                if self._consumer_ended.done():
-                    cause = self._consumer_ended.result()
-                    raise ServerError(
-                        f"The worker's consumer has stopped ({cause!r}). All that was recorded is "
-                        "intact. Run the batch again to go on."
-                    ) from cause
-                if isinstance(session.trouble, DiskFull):
-                    grace = 0
-                    raise session.trouble
-            if working.done():
-                working.result()
-        finally:
-            working.cancel()
-            try:
-                await worker.stop(grace)
-            finally:
-                heartbeat.stop()
-                del workers[route]
+    async def _work(self, terms: _Terms) -> None:
+        await self._process.worker_for(terms, self.batch, self.agent).work_on(self)
 
-    async def _until_settled(self, worker: Worker) -> None:
-        await worker.start()
-        rest = _LOOK_EVERY
+
+_assignments: set[Assignment] = set()
+os.register_at_fork(after_in_child=_assignments.clear)
+
+
+def _stop_all() -> None:
+    for assignment in (left := _assignments.copy()):
+        assignment.halt()
+    for assignment in left:
+        assignment.ended.exception()
+
+
+class _SharedWorker:
+    """A worker that takes batches on and gives them up. All of it runs on the loop."""
+
+    def __init__(self, process: _Process, terms: _Terms, agent: AnyAgent[Any]) -> None:
+        self.terms = terms
+        self.batches: dict[int, Assignment] = {}
+        self._process, self._route = process, secrets.token_hex(4)
+        self._offer = offer = offer_of([agent], terms.concurrency, None)
+        offer.batches, offer.admits = frozenset(), terms.admits
+        broker = MemoryBroker(process.mailbox, process.intake, self._route)
+        self._worker = workers[self._route] = Worker(
+            terms.database,
+            broker,
+            [agent],
+            offer,
+            worker_name(),
+            self._route,
+            Observer(),
+            self._rest,
+        )
+        self._heartbeat = Heartbeat(terms.database, self._route)
+        self._resting: set[int] = set()
+        self._stirred, self._joined = asyncio.Event(), asyncio.Event()
+        self._failure: BaseException | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._loops = [asyncio.create_task(self._failing(f)) for f in (self._work, self._guard)]
+
+    async def work_on(self, assignment: Assignment) -> None:
+        batch = assignment.batch
+        self.batches[batch] = assignment
+        taking = asyncio.create_task(self._take_on(assignment))
+        try:
+            await assignment.over.wait()
+            if not taking.cancel():
+                taking.result()
+            if self._failure:
+                raise self._failure
+        finally:
+            try:
+                if len(self.batches) > 1 and self._offer.includes(batch) and not self._failure:
+                    await self._worker.give_up(batch, GRACE)
+            finally:
+                del self.batches[batch]
+                if self._failure or not self.batches:
+                    self._retire()
+                    self._closing = self._closing or asyncio.create_task(self._close())
+                    await self._closing
+
+    async def _take_on(self, assignment: Assignment) -> None:
+        try:
+            await self._joined.wait()
+            await self._worker.take_on(assignment.batch, assignment.agent)
+        except Exception:
+            assignment.over.set()
+            raise
+        self._process.intake.notice_room()
+
+    def _rest(self, batch: int) -> None:
+        self._resting.add(batch)
+        self._stirred.set()
+
+    async def _failing(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._retire()
+            for assignment in self.batches.values():
+                assignment.over.set()
+
+    async def _guard(self) -> None:
+        worker, consumer_ended = self._worker, self._process.consumer_ended
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(rest):
-                    await worker.tasks.idle.wait()
-            worker.tasks.idle.clear()
+            await asyncio.sleep(_LOOK_EVERY)
+            if consumer_ended.done():
+                cause = consumer_ended.result()
+                raise ServerError(
+                    f"The worker's consumer has stopped ({cause!r}). All that was recorded is "
+                    "intact. Run the batch again to go on."
+                ) from cause
+            if isinstance(worker.session.trouble, DiskFull):
+                raise worker.session.trouble
             if worker.housekeeping and worker.housekeeping.done():
                 worker.housekeeping.result()
-            if len(worker.tasks) <= len(worker.tasks.parked):
-                asked_at = time.monotonic()
-                if await worker.session.read(self._is_settled):
-                    return
-                # With many waiting steps the question is dear, and may be asked for hours.
-                rest = min(_LONGEST_REST, max(_LOOK_EVERY, 10 * (time.monotonic() - asked_at)))
+
+    async def _work(self) -> None:
+        """Look at each batch as it comes to rest, and now and then at all that are at rest."""
+        await self._worker.start()
+        self._joined.set()
+        all_at = time.monotonic() + _LOOK_EVERY
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(all_at - time.monotonic()):
+                    await self._stirred.wait()
+            self._stirred.clear()
+            began, resting, self._resting = time.monotonic(), self._resting, set()
+            await self._look_at(self.batches.keys() if began >= all_at else resting)
+            if began >= all_at:
+                # With many batches or waiting steps the question is dear, and is asked for hours.
+                took = time.monotonic() - began
+                all_at = began + took + min(_LONGEST_REST, max(_LOOK_EVERY, 10 * took))
+
+    async def _look_at(self, batch_ids: Set[int]) -> None:
+        idle = batch_ids - self._worker.tasks.busy_batches()
+        found = (self.batches.get(id) for id in idle if self._offer.includes(id))
+        if asked := {each.batch: each for each in found if each and not each.over.is_set()}:
+            for assignment in await self._worker.session.read(self._settled, asked):
+                assignment.over.set()
+
+    def _settled(self, tx: Transaction, asked: dict[int, Assignment]) -> list[Assignment]:
+        ask = schedule.surely_running if self.terms.admits else schedule.moving
+        return [asked[id] for id in asked.keys() - ask(tx, asked) if asked[id].is_settled(tx)]
+
+    def _retire(self) -> None:
+        with suppress(ValueError):
+            self._process.workers.remove(self)
+
+    async def _close(self) -> None:
+        for task in self._loops:
+            task.cancel()
+        try:
+            await self._worker.stop(0 if isinstance(self._failure, DiskFull) else GRACE)
+        finally:
+            self._heartbeat.stop()
+            del workers[self._route]
