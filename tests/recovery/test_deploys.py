@@ -11,7 +11,7 @@ from turnmill import Agent, tool
 from turnmill.agents.compatibility import can_finish
 from turnmill.agents.definition import Definition
 from turnmill.guardrails import deny
-from turnmill.ledger import batches, tables
+from turnmill.ledger import batches, caps, tables
 from turnmill.simulator import Hold, Turn, call
 from turnmill.workers.embedded import Assignment
 
@@ -108,7 +108,9 @@ def test_an_old_version_drains_and_leaves_when_its_batches_are_done(stage):
 
 
 @pytest.mark.parametrize(("code", "state"), [(narrowed, "active"), (first, "paused")])
-def test_a_batch_that_cannot_be_read_is_paused_only_by_its_own_workers(stage, code, state):
+def test_a_batch_that_cannot_be_read_is_paused_only_by_its_own_workers(
+    stage, code, state, monkeypatch
+):
     hold = Hold()
     stage.simulate(Turn("Done.", hold=hold))
     batch = turnmill.submit(version(first), ["a"])
@@ -116,8 +118,9 @@ def test_a_batch_that_cannot_be_read_is_paused_only_by_its_own_workers(stage, co
     database, rounds = batch.deployment.database, []
     with database.writing() as tx:
         tx.execute(update(tables.batches).values(definition=b'{"from": "a later release"}'))
-    worker = EmbeddedWorker(database, [version(code)], batch.id, 1, rounds.append)
-    until(lambda: len(rounds) > 1)
+    monkeypatch.setattr(caps, "left", lambda tx: rounds.append(tx) or {})
+    worker = Assignment(database, version(code), batch.id, 1, lambda tx: False)
+    until(lambda: len(rounds) > 2)
     worker.stop()
     assert database.read(batches.get, batch.id).state == state
     hold.release()

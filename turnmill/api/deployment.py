@@ -3,15 +3,14 @@
 import os
 import threading
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from dotenv import dotenv_values, load_dotenv
 
-from turnmill.errors import InputError, ServerError
-from turnmill.ledger import batches, exports
+from turnmill.errors import InputError
+from turnmill.ledger import exports
 from turnmill.ledger.database import Database
 from turnmill.rows import pin
 
@@ -26,7 +25,7 @@ class _Ledger:
         weakref.finalize(self, database.close).atexit = False
 
 
-_open: weakref.WeakValueDictionary[tuple[int, str, str], _Ledger] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[tuple[int, str], _Ledger] = weakref.WeakValueDictionary()
 _opening = threading.Lock()
 
 
@@ -64,15 +63,15 @@ class Deployment:
     @cached_property
     def _ledger(self) -> _Ledger:
         """A program may keep any number of batches, so those of one ledger share connections."""
+        key = os.getpid(), self.database_url
+        # If the server has restarted, this failure is what clears the stale connections.
+        if (known := _open.get(key)) and known.database.is_unchanged():
+            return known
         fresh = _Ledger(Database(self.database_url))
-        # The token tells a ledger from one that was since deleted and made again.
-        key = os.getpid(), self.database_url, fresh.database.token
         with _opening:
-            shared = _open.setdefault(key, fresh)
-        if shared is not fresh:
-            # If the server has restarted, this failure is what clears the stale connections.
-            with suppress(ServerError):
-                shared.database.read(batches.listed, 1)
+            # Of several threads that open it at once, the first is kept.
+            if (shared := _open.get(key)) is None or shared is known:
+                shared = _open[key] = fresh
         return shared
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct, structs
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import bindparam, delete, insert, select, update
 
 from turnmill import codec
 from turnmill.agents.definition import Definition
@@ -126,10 +126,19 @@ class Input(Struct):
 
 _COLUMNS = columns(batches, StoredBatch, options=BatchOptions, pause=Pause)
 BATCHES = select(*_COLUMNS)
+# Building a statement costs more than running it, and these run several times for every batch.
+_IS_IT = batches.c.id == bindparam("batch")
+_NAMED = BATCHES.where(batches.c.name == bindparam("name"))
+_NAME = select(batches.c.name).where(VISIBLE, _IS_IT)
+_GET = BATCHES.where(_IS_IT)
+_LOCK = _GET.with_for_update()
+_DEFINITION = select(decoded(batches.c.definition, Definition)).where(_IS_IT)
+_AMEND = update(batches).where(_IS_IT)
+_CREATE = insert(batches).values(created_at=Now()).returning(*_COLUMNS)
 
 
 def named(tx: Transaction, name: str) -> StoredBatch | None:
-    return next(iter(tx.load(StoredBatch, BATCHES.where(batches.c.name == name))), None)
+    return next(iter(tx.load(StoredBatch, _NAMED, name=name)), None)
 
 
 def listed(tx: Transaction, limit: int | None = None) -> list[StoredBatch]:
@@ -151,22 +160,20 @@ def older_copies(tx: Transaction, batch: StoredBatch) -> list[StoredBatch]:
 
 def name_of(tx: Transaction, id: int) -> str | None:
     """None if it has been deleted."""
-    name: str | None = tx.scalar(select(batches.c.name).where(VISIBLE, batches.c.id == id))
+    name: str | None = tx.scalar(_NAME, batch=id)
     return name
 
 
 def get(tx: Transaction, id: int, *, lock: bool = False, deleted: bool = False) -> StoredBatch:
     """A `deleted` batch lasts for as long as others keep its runs."""
-    query = BATCHES.where(batches.c.id == id)
-    found = tx.load(StoredBatch, query.with_for_update() if lock else query)
+    found = tx.load(StoredBatch, _LOCK if lock else _GET, batch=id)
     if not found or (found[0].state == "deleting" and not deleted):
         raise TurnmillError(_DELETED)
     return found[0]
 
 
 def definition(tx: Transaction, id: int) -> Definition:
-    query = select(decoded(batches.c.definition, Definition)).where(batches.c.id == id)
-    found: Definition | None = tx.scalar(query)
+    found: Definition | None = tx.scalar(_DEFINITION, batch=id)
     if found is None:
         raise TurnmillError(_DELETED)
     return found
@@ -184,7 +191,7 @@ def column_types(tx: Transaction, id: int) -> ColumnTypes:
 
 def amend(tx: Transaction, id: int, **values: object) -> None:
     stored = {k: codec.dumps(v) if isinstance(v, Struct | list) else v for k, v in values.items()}
-    tx.execute(update(batches).where(batches.c.id == id).values(**stored))
+    tx.execute(_AMEND, batch=id, **stored)
     if "state" in values:
         notices.watch(tx, id)
 
@@ -193,7 +200,9 @@ def create(
     tx: Transaction, name: str, definition: Definition, first_step: Kind, origin: str
 ) -> StoredBatch:
     """Make a batch that no worker and no listing sees until its state is set to active."""
-    new = insert(batches).values(
+    (new,) = tx.load(
+        StoredBatch,
+        _CREATE,
         name=name,
         token=secrets.token_hex(16),
         agent=definition.name,
@@ -205,9 +214,8 @@ def create(
         columns=codec.dumps([]),
         state="loading",
         priority=1,
-        created_at=Now(),
     )
-    return tx.load(StoredBatch, new.returning(*_COLUMNS))[0]
+    return new
 
 
 def add_rows(tx: Transaction, inputs: Sequence[Input], attachments: Sequence[Blob]) -> None:

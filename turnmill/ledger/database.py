@@ -66,6 +66,7 @@ _NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100
 _DEADLOCK = "40P01"
 _DEADLOCK_TRIES = 5
 _LOCK_RETRY = 0.05
+_TOKEN = select(identity.c.token)
 
 
 class _Held(threading.local):
@@ -103,7 +104,19 @@ class Database:
             if not self.file:
                 tx.execute(select(func.pg_advisory_xact_lock(_lock_number("schema"))))
             migrations.upgrade(tx.connection, self.label)
-            self.token: str = tx.scalar(select(identity.c.token))
+            self.token: str = tx.scalar(_TOKEN)
+        self._inode = self.file and self.file.stat().st_ino
+
+    def is_unchanged(self) -> bool:
+        """False if the ledger has been deleted, made again or migrated, or does not answer."""
+        try:
+            if self.file and self.file.stat().st_ino != self._inode:
+                return False
+            with self.reading() as tx:
+                migrations.require_current(tx.connection)
+                return bool(tx.scalar(_TOKEN) == self.token)
+        except (OSError, TurnmillError, DBAPIError):
+            return False
 
     @property
     def lock_folder(self) -> Path:

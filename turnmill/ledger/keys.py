@@ -8,7 +8,7 @@ late. Only rows that were run are indexed, so a night on which little changed ad
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
-from sqlalchemy import func, select
+from sqlalchemy import Executable, bindparam, func, select
 
 from turnmill import codec
 from turnmill.ledger import batches, id_sql, ids
@@ -234,12 +234,22 @@ def adopters(tx: Transaction, subjects: Collection[str]) -> Mapping[str, set[str
     return found
 
 
-def siblings(tx: Transaction, batch: StoredBatch) -> list[StoredBatch]:
-    """The other unfinished batches that may have rows in common with this one, oldest first."""
+def _siblings() -> Executable:
     c, mine, theirs = batch_table.c, indexed.alias(), indexed.alias()
     schemes = select(mine.c.scheme).where(
-        mine.c.batch_id == batch.id, ~mine.c.scheme.startswith(ONCE)
+        mine.c.batch_id == bindparam("id"), ~mine.c.scheme.startswith(ONCE)
     )
     shares = select(theirs).where(theirs.c.batch_id == c.id, theirs.c.scheme.in_(schemes)).exists()
-    unfinished = c.agent == batch.agent, c.state.in_(["active", "paused"]), c.id != batch.id
-    return tx.load(StoredBatch, batches.BATCHES.where(*unfinished, shares).order_by(c.id))
+    unfinished = c.agent == bindparam("agent"), (c.state == "active") | (c.state == "paused")
+    return batches.BATCHES.where(*unfinished, c.id != bindparam("id"), shares).order_by(c.id)
+
+
+_SIBLINGS = _siblings()
+_IS_INDEXED = select(indexed.c.batch_id).where(indexed.c.batch_id == bindparam("id")).limit(1)
+
+
+def siblings(tx: Transaction, batch: StoredBatch) -> list[StoredBatch]:
+    """The other unfinished batches that may have rows in common with this one, oldest first."""
+    if not tx.all(_IS_INDEXED, id=batch.id):
+        return []
+    return tx.load(StoredBatch, _SIBLINGS, id=batch.id, agent=batch.agent)

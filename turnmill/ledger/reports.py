@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, bindparam, func, or_, select
 
 from turnmill import codec
 from turnmill.ledger import id_sql, ids
@@ -71,28 +71,28 @@ class Family(Struct):
 
 _INPUTS = select(rows.c.key, rows.c.input, id_sql.HOME).where(among(rows.c.key, "keys"))
 _RUNS = select(*columns(runs, StoredRun)).where(among(runs.c.id, "ids"))
+_ALIKE = steps.c.state, steps.c.reason, steps.c.kind, steps.c.tool_queue
+_STEP_GROUPS = (
+    select(*_ALIKE, func.count(), func.min(steps.c.since))
+    .add_columns(func.sum(steps.c.reserved), func.min(steps.c.reserved), func.max(steps.c.since))
+    .where(within(steps.c.id, (bindparam("after"), bindparam("before"))))
+    .group_by(*_ALIKE)
+)
+_LAST_START_OR_END = select(func.coalesce(runs.c.ended_at, runs.c.started_at)).where(
+    runs.c.id == bindparam("run")
+)
 
 
 def step_groups(tx: Transaction, batch: int) -> list[StepGroup]:
-    c = steps.c
-    alike = c.state, c.reason, c.kind, c.tool_queue
-    sums = (
-        func.count(),
-        func.min(c.since),
-        func.sum(c.reserved),
-        func.min(c.reserved),
-        func.max(c.since),
-    )
-    query = select(*alike, *sums).where(within(c.id, ids.batch_range(batch))).group_by(*alike)
-    groups = tx.load(StepGroup, query)
+    after, before = ids.batch_range(batch)
+    groups = tx.load(StepGroup, _STEP_GROUPS, after=after, before=before)
     for group in groups:
         group.reserved = int(group.reserved)
     return groups
 
 
 def last_start_or_end(tx: Transaction, batch: int, row: int) -> float:
-    at = func.coalesce(runs.c.ended_at, runs.c.started_at)
-    return float(tx.scalar(select(at).where(runs.c.id == ids.root_run(batch, row))) or 0)
+    return float(tx.scalar(_LAST_START_OR_END, run=ids.root_run(batch, row)) or 0)
 
 
 def without_answer(batch: int, after: int = 0) -> ColumnElement[bool]:

@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from msgspec import structs
 
+from turnmill import codec
 from turnmill.codec import Json, dumps
 from turnmill.providers.catalog import is_genuine, platform_problems
 from turnmill.providers.exchange import Setup, ToolSpec
@@ -180,7 +182,13 @@ def _tool_problems(tool: ToolSpec, model: Model) -> Iterator[str]:
 
 
 def _invalid(schema: Json) -> list[str]:
+    return list(_first_error(codec.dumps(schema)))
+
+
+@lru_cache(maxsize=1024)
+def _first_error(schema: bytes) -> tuple[str, ...]:
+    """Remembered, since every submit asks, and it takes milliseconds."""
     from jsonschema import Draft202012Validator
 
-    errors = Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(schema)
-    return [f"has an invalid JSON Schema at {e.json_path}: {e.message}." for e in errors][:1]
+    errors = Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(codec.loads(schema))
+    return tuple(f"has an invalid JSON Schema at {e.json_path}: {e.message}." for e in errors)[:1]

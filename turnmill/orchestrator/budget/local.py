@@ -15,6 +15,7 @@ from turnmill.orchestrator.tasks import LiveTasks
 
 _ASK_AGAIN_AFTER = 0.1
 _RELEASE_INTERVAL = 3.0
+_BETWEEN_CALLS = 1.0
 
 
 class LeaseEnded(Exception):
@@ -33,6 +34,7 @@ class LocalBudget:
         self._arrivals = itertools.count()
         self._drawing: asyncio.Task[None] | None = None
         self._short = False
+        self._settled_at = 0.0
 
     @property
     def free(self) -> int:
@@ -59,11 +61,15 @@ class LocalBudget:
     def settle(self, reserved: int, spent: int) -> None:
         self.reserved -= reserved
         self.used += spent
+        self._settled_at = time.monotonic()
         self._serve()
 
-    def return_surplus(self, left: int | None) -> None:
+    def return_surplus(self, left: int | None, running: bool) -> None:
         """Give back what other workers may need, when there is little `left` or little to do."""
-        if self.free > 3 * self.reserved or (left is not None and self.free > max(0, left // 16)):
+        # A lone run that is between two calls would only have to draw it again.
+        pausing = running and time.monotonic() - self._settled_at < _BETWEEN_CALLS
+        idle = self.free > 3 * self.reserved and (self.reserved or not pausing)
+        if idle or (left is not None and self.free > max(0, left // 16)):
             self._start_drawing()
 
     def close(self) -> None:
@@ -160,7 +166,7 @@ class LocalBudgets:
             served, budget = roster.get(id), self._budgets.get(id)
             left = self.left(served) if served else 0
             if budget and (served or budget.reserved or self._tasks.any_of(id)):
-                budget.return_surplus(left)
+                budget.return_surplus(left, running=bool(served and served.tally.running))
             elif budget:
                 self._budgets.pop(id).close()
                 self._used[id] = budget.used
