@@ -38,7 +38,7 @@ async def test_many_batches_have_one_worker_and_no_thread_each(ledger, model):
 
 
 def test_one_among_many_waiters_hears_of_what_another_process_did(agent, model, monkeypatch):
-    monkeypatch.setattr(watcher, "FEW", 1e-6)  # So crowded that nobody looks again by himself.
+    monkeypatch.setattr(watcher, "FEW", 1e-6)  # So crowded that nobody looks again unwoken.
     hold = Hold()
     model.script = lambda c: Turn(c.prompt, hold=hold if c.prompt == "slow" else None)
     turnmill.submit(agent, ["slow", "quick"])
@@ -78,7 +78,7 @@ def test_each_batch_runs_its_own_agents_code(model):
 
     hold = Hold()
     model.script = lambda c: (
-        c.messages[-1].results[0].text if c.turn else Turn(call("say"), hold=hold)
+        c.messages[-1].results[0].text if c.turn else Turn(calls=[call("say")], hold=hold)
     )
     batches = [turnmill.submit(agent(word), [word]) for word in ("one", "two")]
     hold.wait_for(2)

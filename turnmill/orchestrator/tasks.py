@@ -51,7 +51,7 @@ class LiveTasks:
         self._offer, self._on_room, self._on_idle = offer, on_room, on_idle
         self._tasks: dict[str, asyncio.Task[object]] = {}
         self._batches: dict[int, _OfBatch] = {}
-        self._slots = Slots(self.most)
+        self._slots, self._past_own_slots = Slots(self.most), 0
         # By run, the steps that are on their way or under way and have handed in no commit.
         self._unfinished: dict[str, set[str]] = {}
         self._steps_unfinished = 0
@@ -118,6 +118,9 @@ class LiveTasks:
         """
         slots, runs = self.concurrency, len(self._unfinished)
         places = slots + min(len(self.parked), 2 * slots)
+        if len(self._offer.batches or ()) > 1:
+            # Nor must one that waits for a slot of its own batch keep out the tasks of others.
+            places += min(self._past_own_slots, 2 * self.most)
         return places - runs, places + max(0, runs - 1) - self._steps_unfinished
 
     def enter(self, step: str) -> bool:
@@ -136,6 +139,9 @@ class LiveTasks:
             slot = Share(Slots(each), 1) if each < self.most else None
             own = self._batches[batch] = _OfBatch(slot)
         own.count += 1
+        if own.slot and own.count > each:
+            self._past_own_slots += 1
+            self._on_room()
         if own.lull:
             own.lull.cancel()
             own.lull = None
@@ -146,6 +152,7 @@ class LiveTasks:
         self.finish(step)
         own = self._batches[batch := ids.batch_of(step)]
         self.worked_on.add(batch)
+        self._past_own_slots -= bool(own.slot) and own.count > self._offer.concurrency
         own.count -= 1
         if not own.count:
             # A lone run leaves a gap between each step and the next, which is not idleness.
