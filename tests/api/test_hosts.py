@@ -103,3 +103,15 @@ def test_a_ledger_that_was_deleted_is_made_again(agent, model):
     shutil.rmtree(".turnmill")
     assert turnmill.run(agent, ["a"]).name == first.name
     assert model.stats.calls == 2
+
+
+def test_a_program_that_keeps_a_batch_exits_with_its_ledger_closed(stage):
+    """Python 3.13 warns of a connection that is left open. SQLite removes its log with the last."""
+    stage.simulate("Done.")
+    program = """if True:
+        import atexit, os
+        atexit.register(lambda: print(os.path.exists(".turnmill/ledger.db-wal")))
+        import turnmill
+        batch = turnmill.run(turnmill.Agent("a"), ["a"])"""
+    ran = subprocess.run([sys.executable, "-Wd", "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("False\n", "")

@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import zipfile
+from contextlib import closing
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -37,7 +38,8 @@ def shop(request, stage):
     url = "sqlite:///shop.db"
     if request.param == "postgres":
         url = request.getfixturevalue("postgres_url")
-    with sqlite3.connect("shop.db") if "sqlite" in url else psycopg.connect(url) as connection:
+    connection = sqlite3.connect("shop.db") if "sqlite" in url else psycopg.connect(url)
+    with closing(connection), connection:
         connection.execute("CREATE TABLE tickets (id integer, prompt text)")
         connection.execute("INSERT INTO tickets VALUES (1, '5% off: now'), (2, 'late')")
     return url

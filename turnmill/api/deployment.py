@@ -22,7 +22,8 @@ class _Ledger:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        weakref.finalize(self, database.close).atexit = False
+        # Not a server's at exit, where a fork would end the sessions of its parent.
+        weakref.finalize(self, database.close).atexit = database.file is not None
 
 
 _open: weakref.WeakValueDictionary[tuple[int, str], _Ledger] = weakref.WeakValueDictionary()
