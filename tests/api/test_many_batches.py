@@ -4,8 +4,10 @@ import asyncio
 import os
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import event
 
 import turnmill
 from tests.servers import until
@@ -46,6 +48,22 @@ def test_one_among_many_waiters_hears_of_what_another_process_did(agent, model, 
     assert next(arriving).output == "quick"
     hold.release()
     assert [result.output for result in arriving] == ["slow"]
+
+
+def test_many_threads_share_few_connections(stage, agent, monkeypatch):
+    monkeypatch.setattr("turnmill.ledger.turnstile._PATIENCE", 60)
+    stage.use_postgres()
+    first, count = turnmill.run(agent, ["first"]), 40
+    pool, most, together = first.deployment.database.engine.pool, [], threading.Barrier(count)
+    event.listen(pool, "checkout", lambda *_: most.append(pool.checkedout()))
+
+    def run(number):
+        together.wait()
+        return turnmill.run(agent, [str(number)]).result(1).output
+
+    with ThreadPoolExecutor(count) as threads:
+        assert list(threads.map(run, range(count))) == [*map(str, range(count))]
+    assert max(most) <= pool.size()
 
 
 def test_each_batch_keeps_its_own_concurrency(model):

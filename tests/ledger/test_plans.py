@@ -1,32 +1,17 @@
 """What workers ask again and again passes over neither held calls nor ended batches."""
 
 import re
-from contextlib import contextmanager
 
 import pytest
-from sqlalchemy import event, update
+from sqlalchemy import update
 
 from tests.ledger.seeds import new_batch, new_lease
-from turnmill.ledger import claims, hosting, leases, schedule
+from tests.ledger.statements import statements
+from turnmill.ledger import claims, gates, hosting, leases, pages, schedule
 from turnmill.ledger.tables import steps
 from turnmill.ledger.work import Take
 
 HELD, ENDED = 2000, 50
-
-
-@contextmanager
-def statements(database):
-    seen = []
-
-    def note(connection, cursor, statement, parameters, context, many):
-        if not many and re.match(
-            r"(SELECT|UPDATE).*turnmill_(steps|batches)", statement, re.DOTALL
-        ):
-            seen.append((statement, parameters))
-
-    event.listen(database.engine, "before_cursor_execute", note)
-    yield seen
-    event.remove(database.engine, "before_cursor_execute", note)
 
 
 def passes_over_many(tx, statement, parameters):
@@ -57,14 +42,15 @@ def test_hot_queries_use_indexes(database, analysed):
 
     both = [held, busy]
     with database.writing() as tx:
-        with statements(database) as seen:
+        with statements(r"(SELECT|UPDATE).*turnmill_(steps|batches)") as seen:
             ring, *_ = schedule.admit(tx, lease, {busy: 3}, 3)
             (step,) = claims.peek(tx, [ring.id]).values()
-            claims.claim_through_gate(tx, lease, step, Take(step.id), "tool", 1, None)
+            gates.claim(tx, lease, step, Take(step.id, lease), "tool", 1, None)
             assert schedule.active_ids(tx, ["agent"]) == {held, busy}
             assert len(schedule.active(tx, ["agent"])) == len(schedule.chosen(tx, both)) == 2
             assert schedule.surely_running(tx, both) == {busy}
             hosting.active(tx, ["queue"])
+            pages.marked(tx, "0123456789ab")
             schedule.ring_soon(tx, *both)
             assert [each.batch_id for each in schedule.backlogs(tx)] == [busy]
             assert len(schedule.take_due(tx, both, [""], [""], 10)) == 2

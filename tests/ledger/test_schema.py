@@ -12,6 +12,7 @@ from turnmill.ledger.migrations import VERSION_TABLE
 from turnmill.ledger.schema import metadata
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")  # Only PostgreSQL reports one.
 def test_the_migrations_produce_the_declared_schema(database):
     options = {"version_table": VERSION_TABLE, "compare_server_default": True}
     with database.reading() as tx:

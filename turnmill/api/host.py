@@ -104,7 +104,7 @@ class Host:
         database, mark = self.deployment.database, _digest(key or secrets.token_hex())[:12]
         ending = f"-{mark}-{_digest([agent, rows, options])[:8]}"
         with database.exclusive(f"key {mark[:2]}") if key else nullcontext():
-            for old in database.read(pages.named_like, f"%-{mark}-{'_' * 8}") if key else ():
+            for old in database.read(pages.marked, mark) if key else ():
                 if not old.name.endswith(ending):
                     raise KeyReused(
                         f"This Idempotency-Key made batch {old.name} from another request. "
@@ -136,6 +136,11 @@ class Host:
         with database.reading() as tx:
             progress = Progress(tx, database, id)
             return progress.status(), self.outlook(tx, progress)
+
+    def outlook_of(self, id: int) -> Outlook:
+        database = self.deployment.database
+        with database.reading() as tx:
+            return self.outlook(tx, Progress(tx, database, id))
 
     def outlook(self, tx: Transaction, progress: Progress) -> Outlook:
         found = self._outlook(tx, progress)

@@ -20,6 +20,7 @@ from turnmill.ledger.held_lock import HeldLock
 from turnmill.ledger.tables import identity, metadata
 from turnmill.ledger.timing import abandoned_seconds
 from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.turnstile import Turnstile
 from turnmill.redaction import remember, split_url
 
 P = ParamSpec("P")
@@ -66,11 +67,14 @@ _NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100
 _DEADLOCK = "40P01"
 _DEADLOCK_TRIES = 5
 _LOCK_RETRY = 0.05
+# However many threads a program has, about this many hold a transaction or a lock at once.
+_TRANSACTIONS, _LOCK_HOLDERS = 12, 4
 _TOKEN = select(identity.c.token)
 
 
 class _Held(threading.local):
     locks: tuple[HeldLock, ...] = ()
+    depth = 0
 
 
 class _Deadlock(ServerError):
@@ -94,9 +98,14 @@ class Database:
             usual = _POSTGRES_CONNECTION | {"connect_timeout": math.ceil(abandoned_seconds())}
             options = {k: v for k, v in usual.items() if k not in address.query}
         self.engine = create_engine(
-            address, connect_args=options, hide_parameters=True, max_overflow=-1
+            address,
+            connect_args=options,
+            hide_parameters=True,
+            pool_size=_TRANSACTIONS + _LOCK_HOLDERS,
+            max_overflow=-1,
         )
         self._settings, self._held = "", _Held()
+        self._transactions, self._lock_holders = Turnstile(_TRANSACTIONS), Turnstile(_LOCK_HOLDERS)
         if not self.file:
             event.listen(self.engine, "do_connect", _connect_watched)
         event.listen(self.engine, "connect", self._set_up)
@@ -175,10 +184,16 @@ class Database:
 
         Nothing that is written under it is committed once it has been lost.
         """
-        if self.file:
-            with self._file_lock(name):
-                yield
-            return
+        with nullcontext() if self._held.depth else self._lock_holders.turn():
+            self._held.depth += 1
+            try:
+                with self._file_lock(name) if self.file else self._advisory_lock(name):
+                    yield
+            finally:
+                self._held.depth -= 1
+
+    @contextmanager
+    def _advisory_lock(self, name: str) -> Iterator[None]:
         # Those who wait leave the pool to the holder.
         while True:
             with self._connection() as connection:
@@ -223,7 +238,7 @@ class Database:
 
     @contextmanager
     def _transaction(self, opening: str, under: tuple[HeldLock, ...] = ()) -> Iterator[Transaction]:
-        with self._connection() as connection, connection.begin():
+        with self._transactions.turn(), self._connection() as connection, connection.begin():
             tx = Transaction(connection)
             tx.driver.execute(opening + self._settings)
             yield tx

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 
 from turnmill.ledger import id_sql, ids
 from turnmill.ledger.batches import BATCHES, VISIBLE, StoredBatch
 from turnmill.ledger.effects import KEYED
-from turnmill.ledger.tables import batches, runs, steps
+from turnmill.ledger.tables import MARK, batches, runs, steps
 from turnmill.ledger.tables import rows as row_table
 from turnmill.ledger.transaction import Transaction, among, columns, within
 
@@ -57,8 +57,10 @@ def last_keyed(tx: Transaction) -> list[StoredBatch]:
     return tx.load(StoredBatch, query, ids=newest)
 
 
-def named_like(tx: Transaction, pattern: str) -> list[StoredBatch]:
-    return tx.load(StoredBatch, _VISIBLE.where(batches.c.name.like(pattern)))
+def marked(tx: Transaction, mark: str) -> list[StoredBatch]:
+    """Those whose names end in this digest of an idempotency key, and one of a request."""
+    found = tx.load(StoredBatch, _VISIBLE.where(bindparam("mark") == MARK), mark=mark)
+    return [batch for batch in found if batch.name[:-8].endswith(f"-{mark}-")]
 
 
 def glimpses(tx: Transaction, batch: int, rows: Iterable[int]) -> list[Glimpse]:

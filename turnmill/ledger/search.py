@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Select, Text, cast, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Text, cast, func, literal_column, or_, select, true
 
 from turnmill import codec
 from turnmill.ledger import id_sql, ids
@@ -78,7 +78,10 @@ def by_run(tx: Transaction, span: Span, criteria: Criteria, names: Collection[st
     keeper = select(rows.c.key).where(*keeps).limit(1).correlate(runs).scalar_subquery()
     found = []
     for batch in {span.batch, *_home_batches(tx, span.batch)}:
-        roots = within(runs.c.id, ids.batch_range(batch)), runs.c.member == ""
+        of_batch = within(runs.c.id, ids.batch_range(batch))
+        if criteria.tool_errors:
+            of_batch = within(runs.c.row_key, ids.key_range(batch))
+        roots = of_batch, runs.c.member == ""
         key = (runs.c.row_key if batch == span.batch else keeper).label("key")
         hits = select(key).where(*roots, *wanted).cte().prefix_with("MATERIALIZED")
         found += _first(tx, span, select(hits.c.key), hits.c.key)
@@ -120,7 +123,7 @@ def _conditions(tx: Transaction, criteria: Criteria) -> Iterator[ColumnElement[b
     if criteria.kind:
         yield runs.c.error_kind == criteria.kind
     if criteria.tool_errors:
-        yield runs.c.tool_errors > 0
+        yield runs.c.tool_errors > literal_column("0")  # As its index is spelt.
     if criteria.value is not None:
         start, value = f'"{_escaped(criteria.field)}":' * bool(criteria.field), criteria.value
         as_stored = f'{start}"{_escaped(value)}"', f"{start}{_escaped(value)}"

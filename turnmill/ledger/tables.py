@@ -26,6 +26,9 @@ Id: Any = Text().with_variant(Text(collation="C"), "postgresql")
 # Only a key declared INTEGER becomes SQLite's rowid, which has 64 bits.
 Key: Any = BigInteger().with_variant(Integer(), "sqlite")
 
+# Where the name of a batch that a server took has the digest of its idempotency key.
+_MARK = "substr(name, length(name) - 20, 12)"
+
 metadata = MetaData()
 
 
@@ -66,6 +69,7 @@ class BatchRow(LedgerModel, table=True):
     __tablename__ = "turnmill_batches"
     __table_args__ = (
         Index("turnmill_batches_state", "state", "agent"),
+        Index("turnmill_batches_mark", text(_MARK)),
         {"sqlite_autoincrement": True},
     )
     id: int = Field(primary_key=True)
@@ -184,6 +188,7 @@ class RunRow(LedgerModel, table=True):
     __tablename__ = "turnmill_runs"
     __table_args__ = (
         some("turnmill_runs_unsuccessful", "row_key", where="error_kind IS NOT NULL"),
+        some("turnmill_runs_tool_errors", "row_key", where="tool_errors > 0"),
     )
     id: str = key()
     row_key: int = Field(sa_type=BigInteger)
@@ -469,6 +474,7 @@ class ExportRow(LedgerModel, table=True):
 
 identity = table_of(IdentityRow)
 batches = table_of(BatchRow)
+MARK: Any = literal_column(_MARK)
 rows = table_of(InputRow)
 # Spelt as its index is, or SQLite would not use that.
 IS_FOLLOWING: Any = literal_column("turnmill_rows.following")

@@ -26,10 +26,10 @@ def start(host: Host, batch: Batch[Any], budget: float | None) -> FormNotice:
 
 
 def pause(host: Host, batch: Batch[Any]) -> FormNotice:
-    if (phase := host.look_at(batch.id)[1].phase) in (*_OVER, "paused", "pausing"):
+    if (phase := host.outlook_of(batch.id).phase) in (*_OVER, "paused", "pausing"):
         return FormNotice(f"There was nothing to pause: the batch is {phase}.", "warn")
     batch.pause()
-    pausing = host.look_at(batch.id)[1].phase == "pausing"
+    pausing = host.outlook_of(batch.id).phase == "pausing"
     return FormNotice("Pausing. The steps under way will finish first." if pausing else "Paused.")
 
 
@@ -50,12 +50,12 @@ def resume(host: Host, batch: Batch[Any], budget: float | None, keep_errors: boo
 
 def cancel(host: Host, batch: Batch[Any]) -> tuple[FormNotice, list[str]]:
     """With the provider's warnings, which the notice includes."""
-    if (phase := host.look_at(batch.id)[1].phase) == "finished":
+    if (phase := host.outlook_of(batch.id).phase) == "finished":
         return FormNotice("There was nothing to cancel: the batch had finished.", "warn"), []
     warnings = batch.cancel()
     if phase in _OVER:
         text = "The batch had been cancelled already."
-    elif host.look_at(batch.id)[1].phase == "cancelling":
+    elif host.outlook_of(batch.id).phase == "cancelling":
         text = "Cancelling. The steps under way will finish first, and all results are kept."
     else:
         text = "Cancelled. Results so far are kept."

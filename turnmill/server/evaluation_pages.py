@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any
 
 from fastapi import HTTPException, Query, Request, Response
@@ -46,26 +47,22 @@ def evaluation_page(
     start: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
     """Unless told otherwise, it compares with the agent's evaluation before this one."""
-    report, listed = (
-        find_report(batch.name, batch.deployment),
-        pages.evaluated(batch.deployment.database),
-    )
+    report_of = cache(lambda name: find_report(name, batch.deployment))
+    report, listed = report_of(batch.name), pages.evaluated(batch.deployment.database)
     agent = next(each.agent for each in listed if each.id == batch.id)
     earlier = [each.name for each in listed if each.agent == agent and each.id < batch.id]
-    history = [find_report(name, batch.deployment) for name in earlier[: _HISTORY - 1]]
+    history = [report_of(name) for name in earlier[: _HISTORY - 1]]
     # Each report must be read to know its cases, so only the likeliest are offered.
     others = sorted((b for b in listed if b.id != batch.id), key=lambda b: b.agent != agent)
     keys = {case.key for case in report.cases}
     comparable = [
         other.name
         for other in others[:_REPORTS_A_PAGE]
-        if any(case.key in keys for case in find_report(other.name, batch.deployment).cases)
+        if any(case.key in keys for case in report_of(other.name).cases)
     ]
     comparison = None
     if against:
-        comparison = compare(
-            find_report(batch_named(request, against).name, batch.deployment), report
-        )
+        comparison = compare(report_of(batch_named(request, against).name), report)
     elif history:
         with suppress(InputError):  # They have no case in common.
             comparison = compare(history[0], report)

@@ -52,7 +52,7 @@ def upload(host: TheHost, visitor: TheVisitor, form: Annotated[UploadForm, Form(
 
 @router.get("/batches/{name}/start")
 def start_page(request: Request, host: TheHost, batch: TheBatch) -> Response:
-    if not host.look_at(batch.id)[1].rehearsal:
+    if not host.outlook_of(batch.id).rehearsal:
         return batch_view(request, host, batch, "start", preview=None)
     preview = uploads.preview(batch)
     cost = preview.estimate and preview.estimate.cost_usd

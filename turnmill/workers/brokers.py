@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,9 @@ from turnmill.workers.celery_internals.transports import Mailbox
 from turnmill.workers.redis_address import TROUBLE, RedisAddress
 
 log = redacted_logger(__name__)
+
+# The client that last served a submit, with the prefix of its keys, by URL.
+_clients: dict[str, tuple[Any, str]] = {}
 
 
 class MemoryBroker:
@@ -108,19 +111,29 @@ class RedisBroker:
 
 def check_broker(url: str) -> None:
     """Refuse a broker that cannot be used, before anything is recorded."""
-    address = RedisAddress(url)
     try:
-        with address.locate().client() as client:
-            client.ping()
+        _send(url, lambda client, prefix: client.ping())
     except (*TROUBLE, TypeError) as error:  # redis-py raises that for an unknown option.
-        raise ServerError(f"Cannot use the broker {address}: {error}") from None
+        raise ServerError(f"Cannot use the broker {RedisAddress(url)}: {error}") from None
 
 
 def announce(url: str, ledger: str, batch: StoredBatch) -> None:
     """Have a worker look at a batch now. If this is lost, each looks within a second anyway."""
     ring = Ring(ids.root_run(batch.id, 0), batch.id, "reconcile", "", "")
     queue = queue_name(ledger, batch.queue)
+    message = codec.dumps(envelope(ring, batch.name, queue, FLEET))
     with suppress(*TROUBLE):
-        node = RedisAddress(url).locate()
-        with node.client() as client:
-            client.lpush(node.prefix + queue, codec.dumps(envelope(ring, batch.name, queue, FLEET)))
+        _send(url, lambda client, prefix: client.lpush(prefix + queue, message))
+
+
+def _send(url: str, command: Callable[[Any, str], object]) -> None:
+    """Connecting costs more than the rest of a small submit, so a client is kept while it works."""
+    if kept := _clients.get(url):
+        with suppress(*TROUBLE):
+            command(*kept)
+            return
+    node = RedisAddress(url).locate()
+    client = node.client()
+    _clients.clear()
+    _clients[url] = client, node.prefix
+    command(client, node.prefix)
