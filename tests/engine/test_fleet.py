@@ -55,22 +55,29 @@ def test_workers_join_and_leave_in_mid_batch(stage):
     assert provider.stats.calls == 600
 
 
-def test_the_broker_holds_a_window_of_ids_and_no_content(stage):
+def test_a_worker_starts_a_window_of_rows_and_the_broker_holds_only_ids(stage):
     redis = stage.use_fleet()
-    hold = Hold()
-    stage.simulate([Turn("done", hold=hold)])
+    first, last = Hold(), Hold()
+
+    async def script(conversation):
+        await (last if conversation.turn else first)
+        return "done" if conversation.turn else [call("double", number=7654321)] * 30
+
+    stage.simulate(script)
     stage.write("agent.py", AGENT)
     stage.worker("agent.py", "--concurrency", 10)
     with redis.client.monitor() as monitor:
         stage.cli("submit", "agent.py", stage.rows(["a secret prompt"] * 500))
-        hold.wait_for(10)
+        first.wait_for(10)
+        # Ten have slots, and two stand by.
+        assert stage.json("status")["rows"]["pending"] == 488
+        first.release()
+        last.wait_for(10)
         redis.client.echo("the end")
         seen = []
         until(lambda: seen.append(monitor.next_command()["command"]) or "the end" in seen[-1])
-    # Two more stand by.
-    assert stage.json("status")["rows"]["pending"] == 488
-    assert sum(command.count('"task":"infer"') for command in seen) == 10
-    assert not any("secret" in command for command in seen)
+    assert any('"task":"tool"' in command for command in seen)
+    assert not any("secret" in command or "7654321" in command for command in seen)
 
 
 def test_a_long_run_is_whole_however_its_steps_fall_among_workers(stage):
