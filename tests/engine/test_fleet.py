@@ -1,7 +1,7 @@
 """Submit, work and collect, with real workers on PostgreSQL and Redis."""
 
 from tests.servers import until
-from turnmill.simulator import Hold, Turn, call
+from turnmill.simulator import Hold, call
 
 AGENT = '''
 from turnmill import Agent, tool

@@ -243,7 +243,9 @@ class Database:
             tx.driver.execute(opening + self._settings)
             yield tx
             for lock in under:
+                tx.driver.flush()
                 lock.confirm()
+            tx.driver.commit()
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:

@@ -14,7 +14,10 @@ Rows = Sequence[Sequence[Any]]
 
 
 class Driver:
-    """A connection's cursor, which fails as SQLAlchemy's own would."""
+    """A transaction's cursor, which fails as SQLAlchemy's own would.
+
+    On PostgreSQL a statement that gives no rows waits to share a round trip with the next.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self.dialect = connection, connection.dialect
@@ -22,13 +25,35 @@ class Driver:
         if "cursor" not in pooled.info:
             pooled.info["cursor"] = pooled.cursor()
         self.cursor = pooled.info["cursor"]
+        self._queued: list[tuple[str, Any]] = []
+
+    def send(self, sql: str, values: Any) -> None:
+        if self.dialect.name == "postgresql":
+            self._queued.append((sql, values))
+        else:
+            self.execute(sql, values)
+
+    def flush(self) -> None:
+        if self._queued:
+            self.execute(*self._queued.pop())
+
+    def commit(self) -> None:
+        """Along with what is queued, so that locks are held for one round trip less."""
+        if self._queued:
+            self.execute("COMMIT")
 
     def execute(
         self, sql: str, values: Any = (), *, fetch: bool = False, many: bool = False
     ) -> Rows:
+        cursor, queued, self._queued = self.cursor, self._queued, []
         try:
-            (self.cursor.executemany if many else self.cursor.execute)(sql, values)
-            rows: Rows = self.cursor.fetchall() if fetch else ()
+            if queued:
+                with cursor.connection.pipeline():
+                    for statement in (*queued, (sql, values)):
+                        cursor.execute(*statement)
+            else:
+                (cursor.executemany if many else cursor.execute)(sql, values)
+            rows: Rows = cursor.fetchall() if fetch else ()
         except self.dialect.loaded_dbapi.Error as error:
             raise self._failure(sql, error) from error
         return rows
@@ -75,7 +100,10 @@ class _Compiled:
         for name, write in self._writers.items():
             values[name] = write(values[name])
         given = values if self._order is None else tuple(values[name] for name in self._order)
-        rows = driver.execute(self._sql, given, fetch=bool(self._types))
+        if not self._types:
+            driver.send(self._sql, given)
+            return ()
+        rows = driver.execute(self._sql, given, fetch=True)
         if self._readers is None:
             self._readers = list(self._find_readers(driver))
         if not self._readers:
@@ -87,7 +115,7 @@ class _Compiled:
         return lists
 
     def _find_readers(self, driver: Driver) -> Iterator[tuple[int, Callable[[Any], Any]]]:
-        dialect, described = driver.dialect, driver.cursor.description or ()
+        dialect, described = driver.dialect, driver.cursor.description
         for index, (kind, column) in enumerate(zip(self._types, described, strict=True)):
             if read := kind.dialect_impl(dialect).result_processor(dialect, column[1]):
                 yield index, read

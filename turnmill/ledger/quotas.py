@@ -5,9 +5,11 @@ from sqlalchemy import bindparam, select
 
 from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import quotas
-from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.transaction import Now, Transaction
 
-_LOCK = Frequent(select(quotas.c.state).where(quotas.c.name == bindparam("name")).with_for_update())
+_LOCK = Frequent(
+    select(quotas.c.state, Now()).where(quotas.c.name == bindparam("name")).with_for_update()
+)
 
 
 class _Quota(Struct):
@@ -17,11 +19,15 @@ class _Quota(Struct):
 
 def lock(tx: Transaction, name: str) -> bytes:
     """The state, which is empty at first."""
-    state: bytes | None = tx.scalar(_LOCK, name=name)
-    if state is None:
+    if tx.on_postgres:
+        # No other worker should wait for a disk. A crash can lose a moment's readings, no more.
+        tx.driver.send("SET LOCAL synchronous_commit = off", ())
+    if not (found := tx.all(_LOCK, name=name)):
         tx.write("ensure", quotas, [_Quota(name, b"")])
-        state = tx.scalar(_LOCK, name=name)
-    return state or b""
+        found = tx.all(_LOCK, name=name)
+    state: bytes
+    state, tx.now = found[0]
+    return state
 
 
 def save(tx: Transaction, name: str, state: bytes) -> None:

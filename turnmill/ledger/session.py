@@ -28,11 +28,11 @@ log = redacted_logger(__name__)
 _GROUP_BYTES = 50_000_000
 # A server that stands still gives no error, but leases run out all the same.
 _STANDSTILL = 0.7  # of a lease
-# A busy worker's steps mostly wait on a model. The slower that is, the less they lose by waiting
-# for a larger group commit.
-_SPACING_PER_STEP = 0.0002
-_SPACING_PER_SECOND_OF_CALL = 0.025
-_SPACING_CAPS = 0.025, 0.1
+# Groups are spaced by the wider of two measures, each of which grows with the tasks up to a cap.
+# The first is for a worker with much to do. The second is a share of a model call's duration, since
+# the slower that is, the less its run loses by waiting for a larger group.
+_SPACING_PER_TASK, _BUSY_SPACING = 0.0002, 0.025
+_SHARE_PER_TASK, _LARGEST_SHARE, _WIDEST_SPACING = 0.001, 0.02, 0.1
 # Turns of the event loop in which a commit leads to the next steps, and those hand in their claims.
 _TURNS_TO_RELAY = 3
 
@@ -58,7 +58,7 @@ class Session:
         self.connected_since = time.monotonic()
         self._ring = ring
         self._tasks = tasks
-        self._call_seconds = 0.0
+        self._calls, self._call_seconds = 0, 0.0
         self._timed = timed
         self._loop = asyncio.get_running_loop()
         self._pending: list[tuple[Operation, asyncio.Future[Any]]] = []
@@ -76,7 +76,8 @@ class Session:
 
     def commit(self, commit: Commit) -> "asyncio.Future[bool]":
         if commit.bill and commit.records:
-            self._call_seconds += (min(10, commit.records[0].seconds) - self._call_seconds) / 50
+            seconds, self._calls = min(10, commit.records[0].seconds), min(50, self._calls + 1)
+            self._call_seconds += (seconds - self._call_seconds) / self._calls
         return self._enqueue(commit)
 
     async def read(
@@ -124,9 +125,9 @@ class Session:
         self._flusher = None
 
     def _spacing(self) -> float:
-        low, high = _SPACING_CAPS
-        widest = max(low, _SPACING_PER_SECOND_OF_CALL * self._call_seconds)
-        return min(widest, high, _SPACING_PER_STEP * len(self._tasks))
+        tasks = len(self._tasks)
+        of_a_call = min(_SHARE_PER_TASK * tasks, _LARGEST_SHARE) * self._call_seconds
+        return max(min(_SPACING_PER_TASK * tasks, _BUSY_SPACING), min(of_a_call, _WIDEST_SPACING))
 
     async def _settle(self, group: list[tuple[Operation, "asyncio.Future[Any]"]]) -> None:
         operations = [op for op, _ in group]

@@ -142,8 +142,13 @@ class Transaction:
     may_owe_notices = True
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.driver = connection, Driver(connection)
+        self._connection, self.driver = connection, Driver(connection)
         self.on_postgres = connection.dialect.name == "postgresql"
+
+    @property
+    def connection(self) -> Connection:
+        self.driver.flush()
+        return self._connection
 
     @cached_property
     def now(self) -> float:
@@ -173,7 +178,7 @@ class Transaction:
         # On SQLite the one write lock covers it.
         if self.on_postgres and names:
             numbers = sorted({zlib.crc32(name.encode()) - 2**31 for name in names})
-            self.driver.execute(_LOCK_NAMES, (msgspec.json.encode(numbers).decode(),))
+            self.driver.send(_LOCK_NAMES, (msgspec.json.encode(numbers).decode(),))
 
     def write(self, verb: Verb, table: Table, rows: Sequence[Struct]) -> None:
         """Write structs whose fields are columns, matching rows by the table's key.
@@ -185,7 +190,7 @@ class Transaction:
             return
         sql = _bulk_sql(verb, table, rows[0].__struct_fields__, self.on_postgres)
         if self.on_postgres:
-            self.driver.execute(sql, (msgspec.json.encode(rows).decode(),))
+            self.driver.send(sql, (msgspec.json.encode(rows).decode(),))
         else:
             self.driver.execute(sql, list(map(msgspec.structs.astuple, rows)), many=True)
 

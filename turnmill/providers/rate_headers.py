@@ -34,7 +34,7 @@ def rate_limits(headers: Mapping[str, str]) -> Limits:
             remaining = header_number(headers.get(remaining_name))
             if not limit or remaining is None:
                 continue
-            bucket = Bucket(limit, remaining, _reset(headers.get(reset_name, "")))
+            bucket = Bucket(limit, remaining, _reset(headers.get(reset_name)))
             if limit_name == "x-ratelimit-limit-requests" and _is_daily(bucket):
                 continue
             if kind not in limits or remaining < limits[kind].remaining:
@@ -50,7 +50,9 @@ def _is_daily(bucket: Bucket) -> bool:
     return refilled > 0.5 and abs(refilled - used) < 1 + used / 100
 
 
-def _reset(value: str) -> float | None:
+def _reset(value: str | None) -> float | None:
+    if not value:
+        return None
     if value.endswith(tuple(_SECONDS)) and (parts := _DURATION.findall(value[:40])):
         return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
     try:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from base64 import b64encode
 from collections.abc import Callable, Sequence
@@ -52,6 +53,7 @@ class Frame(Struct, frozen=True):
     writes_cache: bool
     searches: int | None
     size: int = 0
+    window: float = math.inf
 
 
 def per_setup(build: Callable[[Setup], Frame]) -> Callable[[Setup], Frame]:
@@ -64,6 +66,8 @@ def per_setup(build: Callable[[Setup], Frame]) -> Callable[[Setup], Frame]:
         return msgspec.structs.replace(
             frame,
             size=len(_encode(frame.fields)) + len(_encode(frame.head)),
+            # A stated window may be smaller than the real one, to bring summaries forward.
+            window=listed_window(setup.model) or setup.model.context_window or math.inf,
             searches=None if setup.model.options.keys() & _UNBOUNDED_OPTIONS else frame.searches,
         )
 
@@ -139,16 +143,14 @@ def _media_tokens(setup: Setup, attached: Sequence[Media]) -> tuple[int, float]:
         elif pages := _pages(media):
             guess, most = guess + pages * 3_000, most + pages * (image + _PAGE_TEXT)
         else:
-            guess, most = guess + 3_000, float("inf")
+            guess, most = guess + 3_000, math.inf
     return guess, most
 
 
 def ceiling(setup: Setup, frame: Frame, prompt: float, max_tokens: int) -> Usage | None:
     """The most that a call can be billed, if its input is at most `prompt` tokens."""
-    # A stated window may be smaller than the real one, to bring summaries forward.
-    window = listed_window(setup.model) or setup.model.context_window or float("inf")
-    searches = frame.searches
-    if searches is None or min(prompt, window) == float("inf"):
+    window, searches = frame.window, frame.searches
+    if searches is None or min(prompt, window) == math.inf:
         return None
     # The server reads the whole conversation again after each search, and after refusing one more.
     passes = searches + 2 if searches else 1

@@ -22,7 +22,10 @@ from turnmill.redaction import redacted_logger
 log = redacted_logger(__name__)
 
 _REPORT_EVERY = 0.5
+_REPORT_WHEN_FAR_OFF = 1.0
 _ASK_AT_MOST_EVERY = 0.03
+# The fleet's trades take turns on one row, so the more workers there are, the less often each asks.
+_FLEET_ASKS_EVERY = 0.01
 _ASK_FOR_AT_LEAST = 64
 _SPARE_LASTS = 3 * _REPORT_EVERY
 _BLOCK_WITHOUT_ADVICE = 1.0
@@ -45,7 +48,8 @@ class Limiter:
         # What may start without asking. There is none while the fleet holds any call back.
         self._spare, self._spare_input, self._spare_until = 0.0, 0.0, 0.0
         self._warm = {""}
-        self._blocked_until = 0.0
+        self._blocked_until = self._traded_at = 0.0
+        self._far_off = False
         self._stirred = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -183,7 +187,11 @@ class Limiter:
 
     async def _round(self, most: int) -> int:
         """Start what may start, and rest until more might. Returns how many calls started."""
+        others = len(self._seen.workers) - 1
+        if (early := self._traded_at + others * _FLEET_ASKS_EVERY - time.monotonic()) > 0:
+            await asyncio.sleep(early)
         self._stirred.clear()
+        self._traded_at = time.monotonic()
         asked, started = self._waiters.front(most), []
         grant, granted_at = await self._trade([waiter.need for waiter in asked])
         for waiter, delay in zip(asked, grant.delays, strict=True):
@@ -197,8 +205,9 @@ class Limiter:
                 return len(started)
             paced = started and self._seen.heard and not grant.saturated
             await asyncio.sleep(HORIZON / 3 if paced else _ASK_AT_MOST_EVERY)
+        rest = _REPORT_WHEN_FAR_OFF if self._far_off else _REPORT_EVERY
         with suppress(TimeoutError):
-            async with asyncio.timeout(HORIZON / 3 if self._waiters else _REPORT_EVERY):
+            async with asyncio.timeout(HORIZON / 3 if self._waiters else rest):
                 await self._stirred.wait()
         return len(started)
 
@@ -230,6 +239,7 @@ class Limiter:
         self._blocked_until = max(self._blocked_until, granted_at + blocked_for)
         self._warm = {"", *grant.warm}
         self._spare = 0 if time.monotonic() < self._blocked_until else grant.spare
+        self._far_off = self._spare >= wanted
         self._spare_input = grant.spare * max(1, self._typical.input)
         self._spare_until = granted_at + _SPARE_LASTS
         return grant, granted_at

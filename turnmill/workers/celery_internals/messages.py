@@ -34,6 +34,8 @@ class LocalMessage:
             "task": ring.kind,
             "id": f"{ring.id}_{_SENDER}{next(_serials):x}",
             "argsrepr": f"({ring.id}{ring.name and ', '}{ring.name.removeprefix('/')})",
+            # Else Celery searches the others for any that are the user's own.
+            "headers": {},
             "kwargsrepr": f"{{batch: {batch}, row: {ids.row_of(ring.id)}}}",
         }
 
