@@ -25,9 +25,8 @@ def lock(tx: Transaction, name: str) -> bytes:
     if not (found := tx.all(_LOCK, name=name)):
         tx.write("ensure", quotas, [_Quota(name, b"")])
         found = tx.all(_LOCK, name=name)
-    state: bytes
     state, tx.now = found[0]
-    return state
+    return bytes(state)
 
 
 def save(tx: Transaction, name: str, state: bytes) -> None:

@@ -89,6 +89,8 @@ class Housekeeping:
         await redelivery.defer(fresh)
         moved = await self._takeover.catch_up(fresh)
         if runtime.tasks.draining:
+            for served in fresh:
+                runtime.relay.start_rows(served, len(served.standby.rows))  # On other workers.
             return
         await roster.adoption.adopt(roster.strangers, self._membership.peers)
         if took_up or recovered or moved:

@@ -29,7 +29,7 @@ class LocalMessage:
     def __init__(self, ring: Ring, batch: str, queue: str, route: str) -> None:
         self.payload: tuple[object, ...] = [route, ring.id, ring.name, ring.crashes], {}, None
         self.delivery_info = {"exchange": "", "routing_key": queue}
-        self.headers = {
+        self.headers: Json = {
             "lang": "py",
             "task": ring.kind,
             "id": f"{ring.id}_{_SENDER}{next(_serials):x}",
