@@ -29,7 +29,10 @@ def test_a_commit_and_the_claims_that_follow_from_it_share_a_transaction(stage, 
     monkeypatch.setattr(session.Session, "_spacing", lambda _: 0)
     batch = turnmill.run(shop.agent, shop.rows("refund:ok" + " | look:ok" * 3))
     assert batch.status().rows["succeeded"] == 1
-    assert " ".join(groups).split() == ("claim" + " infer claim tool reconcile claim" * 4 + " infer").split()
+    assert (
+        " ".join(groups).split()
+        == ("claim" + " infer claim tool reconcile claim" * 4 + " infer").split()
+    )
     assert groups.count("infer claim") == 4
     # Unless a model call has to ask the limiter first.
     assert "tool reconcile claim" in groups

@@ -166,8 +166,9 @@ class Limiter:
         self._report.peak = max(self._report.peak, self._in_flight)
         self._report.batches.add(batch)
         typical = self._typical
-        typical.input += (need.input - typical.input) / 10
-        typical.tokens += (need.tokens - typical.tokens) / 10
+        weight = 10 if typical.tokens else 1
+        typical.input += (need.input - typical.input) / weight
+        typical.tokens += (need.tokens - typical.tokens) / weight
         self._keep_talking()
 
     def _keep_talking(self) -> None:
