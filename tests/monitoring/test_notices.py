@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -15,7 +15,7 @@ from turnmill.api.notices import notifier, sender
 from turnmill.api.notices.receivers import UntrustedUrl, receiver_for, whole_url
 from turnmill.errors import InputError
 from turnmill.ledger import notices
-from turnmill.simulator import Fault, Hold
+from turnmill.simulator import Fault, Hold, Turn
 
 RUN = "run", shop.FILE, "rows.jsonl", "-o", "out.jsonl"
 
@@ -60,6 +60,21 @@ def test_a_run_tells_of_each_row_and_then_of_its_end_with_no_content(stage, ledg
     stage.cli("retry", "shop-rows")
     stage.cli(*RUN)
     assert receiver.types[21:] == ["row.ended", "batch.ended"]
+
+
+@pytest.mark.parametrize("by_a_server", [False, True])
+def test_many_batches_are_told_of_by_one_thread(stage, receiver, by_a_server):
+    hold, count = Hold(), 20
+    stage.simulate(Turn("Done.", hold=hold))
+    turnmill.submit(shop.agent, ["first"])
+    with a_server_running() if by_a_server else nullcontext():
+        kept = [turnmill.submit(shop.agent, [str(n)], notify=receiver.url) for n in range(count)]
+        assert [each.name for each in threading.enumerate()].count("turnmill-notices") == 1
+        hold.release()
+        until(lambda: len(receiver.of("batch.ended")) == count)
+    for batch in kept:
+        batch.stop()
+    assert len(receiver.attempts) == count
 
 
 def test_content_is_sent_on_request_and_a_secret_is_optional(stage, receiver, caplog):

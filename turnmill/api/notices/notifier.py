@@ -1,4 +1,4 @@
-"""Watching batches for what there is to tell, and having it sent, on a thread of its own.
+"""Watching batches for what there is to tell, and having it sent, in the background.
 
 Any number may run on one ledger. They share nothing with the workers but the database, so a
 receiver that is slow or dead holds up no step.
@@ -11,16 +11,20 @@ from collections import Counter
 from collections.abc import Awaitable
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import ClassVar
 
 from turnmill.api.notices import events
+from turnmill.api.notices.loop import run_for
 from turnmill.api.notices.receivers import label
 from turnmill.api.status import Progress
+from turnmill.api.watcher import watcher_of
 from turnmill.errors import TurnmillError
 from turnmill.ledger import notices, schedule
 from turnmill.ledger.database import Database
 from turnmill.ledger.notices import Subscription
 from turnmill.ledger.timing import redelivery_seconds
+from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS
 from turnmill.redaction import redacted_logger
 
@@ -29,13 +33,14 @@ log = redacted_logger(__name__)
 LOOK_EVERY = 1.0
 # How long one that is finishing goes on without a delivery.
 PATIENCE = 5.0
+_PAGE = 16
 
 
 class Notifier:
     """Serves one batch, or with None every batch of the ledger.
 
-    Its calls to the ledger block its own loop, which has nothing else to do. Threads for them
-    could no longer be started when a script exits, which is when the last notice is sent.
+    Its calls to the ledger block the notifiers' loop. Threads for them could no longer be started
+    when a script exits, which is when the last notice is sent.
     """
 
     _ledgers: ClassVar[Counter[str]] = Counter()
@@ -49,9 +54,12 @@ class Notifier:
         self._deciding = threading.Lock()
         self._idle = self._asked = self._leaving = False
         self._stopping: Future[None] = Future()
-        self.ended: Future[None] = Future()
+        self._rows_ended: int | None = None
+        self._has_unsent = False
+        # For each batch, in the order of the last looks: its edition, and if it was surely running.
+        self._looked_at: dict[int, tuple[int, bool]] = {}
         self._ledgers[database.token] += batch is None
-        threading.Thread(target=self._serve, name="turnmill-notices", daemon=True).start()
+        self.ended = run_for(database, self._serve())
 
     @classmethod
     def covers(cls, database: Database) -> bool:
@@ -76,26 +84,33 @@ class Notifier:
     def _patience_left(self) -> float:
         return self._delivered_at + PATIENCE - time.monotonic()
 
-    def _serve(self) -> None:
-        import uvloop
-
+    async def _serve(self) -> None:
         try:
-            uvloop.run(self._run())
+            await self._run()
         finally:
             self._leaving = True
-            self.ended.set_result(None)
+            for task in (sending := list(self._sending.values())):
+                task.cancel()
+            await asyncio.gather(*sending, return_exceptions=True)
 
     async def _run(self) -> None:
-        stopped = asyncio.wrap_future(self._stopping)
+        stopped, watcher = asyncio.wrap_future(self._stopping), watcher_of(self._database)
         while not stopped.done():
-            began, self._asked, self._idle = time.monotonic(), False, False
-            await _surviving(self._look_at_all())
-            with self._deciding:
-                self._leaving = self._idle and not self._asked
-            if self._leaving:
-                return
-            # With very many steps waiting, a look is costly.
-            await asyncio.wait([stopped], timeout=max(LOOK_EVERY, 10 * (time.monotonic() - began)))
+            one = self._batch and watcher.waiter(self._database, self._batch)
+            with one or nullcontext() as waiter:
+                began, self._asked, self._idle = time.monotonic(), False, False
+                await _surviving(self._look_at_all())
+                with self._deciding:
+                    self._leaving = self._idle and not self._asked
+                if self._leaving:
+                    return
+                # With very many steps waiting, a look is costly.
+                rest, ends = max(LOOK_EVERY, 10 * (time.monotonic() - began)), [stopped]
+                if waiter and not self._has_unsent:
+                    rest *= watcher.crowding
+                    waiter.ended, waiter.until = self._rows_ended, time.monotonic() + rest
+                    ends.append(asyncio.wrap_future(waiter.woken))
+                await asyncio.wait(ends, timeout=rest, return_when=asyncio.FIRST_COMPLETED)
         await _surviving(self._finish())
 
     async def _finish(self) -> None:
@@ -120,10 +135,10 @@ class Notifier:
 
     async def _look_at_all(self, early: bool = False) -> None:
         database, moving = self._database, False
-        for subscription in database.read(notices.outstanding, self._batch):
+        for subscription in database.read(self._to_look_at):
             # A batch may be deleted at any moment, and the others must not wait for the next look.
             try:
-                moving |= subscription.watched and self._look(subscription)
+                moving |= self._look(subscription)
             except TurnmillError:
                 moving = True
             except Exception:
@@ -132,7 +147,20 @@ class Notifier:
         unsent = database.read(notices.outstanding, self._batch, unsent=True)
         for subscription in unsent:
             self._send(subscription, early and database.file is not None)
+        self._has_unsent = bool(unsent)
         self._idle = self._batch is not None and not (moving or unsent)
+
+    def _to_look_at(self, tx: Transaction) -> list[Subscription]:
+        """Of many batches, those that have changed, and a page of the others in turn."""
+        watched = {s.batch_id: s for s in notices.outstanding(tx, self._batch) if s.watched}
+        if len(watched) <= _PAGE:
+            return list(watched.values())
+        running = schedule.surely_running(tx, watched)
+        now = {id: (each.edition, id in running) for id, each in watched.items()}
+        same = [id for id, then in self._looked_at.items() if now.get(id) == then]
+        rested = {id: now.pop(id) for id in same[_PAGE:]}
+        self._looked_at = rested | now
+        return [watched[id] for id in now]
 
     def _look(self, seen: Subscription) -> bool:
         """Write down any news of a batch, and return whether it may have more."""
@@ -140,6 +168,7 @@ class Notifier:
         with database.reading() as tx:
             progress, now = Progress(tx, database, seen.batch_id), tx.now
             status = progress.status()
+        self._rows_ended = status.ended_rows if seen.receiver.rows else None
         # One that was just resumed looks stalled until a worker takes it up.
         if not status.stalled:
             self._stalled_since.pop(seen.batch_id, None)
