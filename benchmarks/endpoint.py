@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import random
 from collections import Counter
 
 import msgspec
@@ -50,7 +51,8 @@ def reply(model, calls, serial):
     }
 
 
-def application(turns, latency):
+def application(turns, latency, spread):
+    dice = random.Random(0)
     counts = Counter(calls=0, answers=0, in_flight=0, peak=0, tool_errors=0, refused=0)
     refusing = True
 
@@ -64,7 +66,7 @@ def application(turns, latency):
         counts["peak"] = max(counts["peak"], counts["in_flight"])
         calls = turns[sum(message.role == "assistant" for message in body.messages)]
         data = msgspec.json.encode(reply(body.model, calls, counts["calls"]))
-        await asyncio.sleep(latency)
+        await asyncio.sleep(latency + dice.uniform(-spread, spread))
         counts.update(in_flight=-1, answers=not calls)
         return web.Response(body=data, content_type="application/json", headers=HEADERS)
 
@@ -87,9 +89,10 @@ if __name__ == "__main__":
     parser.add_argument("port", type=int)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("latency", type=float, help="seconds a reply")
+    parser.add_argument("spread", type=float, help="seconds that a reply may take more or less")
     options = parser.parse_args()
     web.run_app(
-        application(WORKLOADS[options.workload], options.latency),
+        application(WORKLOADS[options.workload], options.latency, options.spread),
         host="127.0.0.1",
         port=options.port,
         backlog=8192,

@@ -44,7 +44,7 @@ def megabytes(process):
 
 
 class Rig(ExitStack):
-    def __init__(self, workload="standard", latency=0.0):
+    def __init__(self, workload="standard", latency=0.0, spread=0.0):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.postgres = self.enter_context(Postgres(durable=True))
@@ -60,7 +60,7 @@ class Rig(ExitStack):
             "RESULT_BYTES": "4000" if workload == "long" else "400",
             "PYTHONPATH": str(ROOT),
         }
-        self.python("benchmarks.endpoint", port, workload, latency)
+        self.python("benchmarks.endpoint", port, workload, latency, spread)
         self.count("calls", 0)
 
     def python(self, module, *arguments, **environment):

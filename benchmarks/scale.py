@@ -1,13 +1,16 @@
-"""A million rows to the end, and sixteen worker processes on slow calls."""
+"""A million rows to the end, and many worker processes on slow calls."""
 
 import argparse
 import time
+from collections import Counter
 
 from benchmarks.rig import AGENT, BUDGET, Rig, cpu, megabytes
 from tests.proxy import Proxy
 
 DEADLOCKS = "SELECT sum(deadlocks) FROM pg_stat_database"
-LOCK_WAITS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+LOCK_WAITS = r"""
+SELECT substring(query FROM 'turnmill_\w+') FROM pg_stat_activity WHERE wait_event_type = 'Lock'
+"""
 
 
 def million(rows, workload):
@@ -49,17 +52,21 @@ def wide(processes, concurrency, delay, latency=10):
         runs = 2 * processes * concurrency
         rig.finish("submit", AGENT, rig.rows(runs), *BUDGET)
         parts = {"worker": worker, "database": rig.postgres.process, "broker": rig.redis.process}
-        before, waits = {name: cpu(process) for name, process in parts.items()}, []
+        before = {name: cpu(process) for name, process in parts.items()}
+        waits, looks, began = Counter(), 0, time.monotonic()
         with rig.connect() as watcher:
             while (counts := rig.get("stats"))["answers"] < runs:
-                waits.append(watcher.execute(LOCK_WAITS).fetchone()[0])
-                time.sleep(1)
+                waits.update(table for (table,) in watcher.execute(LOCK_WAITS))
+                looks += 1
+                time.sleep(0.2)
+        seconds = time.monotonic() - began
         used = {name: round(1000 * (cpu(p) - before[name]) / runs, 2) for name, p in parts.items()}
         rig.finish("wait")
         print(
             f"{processes} x {concurrency}, {1000 * delay:g} ms away: CPU ms a run {used}, "
             f"{counts['calls'] / runs} calls a run, {rig.sql(DEADLOCKS)} deadlocks, "
-            f"{sum(waits) / len(waits):.2f} sessions waiting for a lock on average",
+            f"{seconds:.0f} s, {counts['peak']} calls at once, sessions waiting for a lock "
+            f"on average { {table: round(count / looks, 2) for table, count in waits.items()} }",
             flush=True,
         )
 
@@ -77,5 +84,5 @@ if __name__ == "__main__":
         million(options.rows, options.workload)
     else:
         for delay in options.delay or (0, 0.002):
-            for processes in options.processes or (1, 16):
+            for processes in options.processes or (1, 32):
                 wide(processes, options.concurrency, delay)

@@ -13,17 +13,19 @@ from tests.servers import free_port, until
 
 PACED = {"latency": 2, "concurrency": 330}
 THIN = {"latency": 2, "concurrency": 40}
+# Where all replies take equally long, runs that start together stay together, which is cheaper.
+VARIED = THIN | {"spread": 1}
 STORED = "SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class WHERE relname IN"
 
 
-def peer(name, runs, workload="standard", latency=0, concurrency=500):
-    with Rig(workload, latency) as rig:
+def peer(name, runs, workload="standard", concurrency=500, **replies):
+    with Rig(workload, **replies) as rig:
         settings = {"RUNS": str(runs), "CONCURRENCY": str(concurrency), "SCRATCH": str(rig.folder)}
         return rig.measure(runs, rig.python(f"benchmarks.peers.on_{name}", **settings))
 
 
-def fleet(runs, workload="standard", flower=False, latency=0, concurrency=500, processes=1):
-    with Rig(workload, latency) as rig:
+def fleet(runs, workload="standard", flower=False, concurrency=500, processes=1, **replies):
+    with Rig(workload, **replies) as rig:
         worker = rig.worker("--concurrency", concurrency // processes, processes=processes)
         if flower:
             rig.turnmill("flower", "--port", free_port())
@@ -101,6 +103,10 @@ COMPARISONS = {
     "thin": {
         **leanest(lambda name, runs: peer(name, runs // 10, **THIN)),
         "turnmill, fleet": lambda runs: fleet(runs // 10, **THIN),
+    },
+    "varied": {
+        **leanest(lambda name, runs: peer(name, runs // 10, **VARIED)),
+        "turnmill, fleet": lambda runs: fleet(runs // 10, **VARIED),
     },
     "long": {
         **leanest(lambda name, runs: peer(name, runs // 10, "long")),
