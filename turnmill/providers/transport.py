@@ -82,7 +82,8 @@ class _Transport(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         # A signature covers the path as it is spelt.
-        url, headers = yarl.URL(str(request.url), encoded=True), request.headers.multi_items()
+        url = yarl.URL(str(request.url), encoded=True)
+        headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
         tunnelled = url.scheme == "https"
         self._session = self._session or self._open(tunnelled)
         received = await self._session.request(
@@ -119,6 +120,7 @@ class _Response(httpx2.Response):
         super().__init__(
             response.status, headers=headers, stream=_Received(response), request=request
         )
+        self.headers.encoding = "latin-1"  # Which spares it a pass over them to find out.
         self._source = response
         self._body = b""
 

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -24,6 +25,14 @@ def wait_for(awaitable: Awaitable[T]) -> T:
     assert parent is not None, "only a task on the asyncio pool can wait"
     result: T = parent.switch(awaitable)
     return result
+
+
+def _trace_each(trace: Callable[[], object]) -> None:
+    """Hand back what Celery's tracer returns, which is a tuple, and be given the next task."""
+    parent = getcurrent().parent
+    assert parent is not None
+    while True:
+        trace = parent.switch(trace())
 
 
 class Intake:
@@ -76,6 +85,8 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         self._intake: Intake = self.app.intake
         self._arrived: deque[tuple[Any, ...]] = deque()
         self._starting = False
+        # A new greenlet maps memory for its frames, and one that ends unmaps it.
+        self._idle: list[greenlet] = []
         self._running: set[asyncio.Task[None]] = set()
 
     def on_apply(
@@ -115,15 +126,16 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
     async def _run(self, trace: Any, id: str, request: Any, accepted: Any, done: Any) -> None:
         try:
             accepted(os.getpid(), time.monotonic())
-            tracer = greenlet(trace)
-            yielded = tracer.switch(id, request["args"], request["kwargs"], request)
-            while not tracer.dead:
+            tracer = self._idle.pop() if self._idle else greenlet(_trace_each)
+            yielded = tracer.switch(partial(trace, id, request["args"], request["kwargs"], request))
+            while not isinstance(yielded, tuple):
                 try:
                     result = await yielded
                 except Exception as error:
                     yielded = tracer.throw(error)
                 else:
                     yielded = tracer.switch(result)
+            self._idle.append(tracer)
             failure, info, seconds, shown = yielded
             done((True, failure, seconds) if info else (False, shown, seconds))
         finally:
