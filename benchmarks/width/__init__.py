@@ -6,5 +6,8 @@ A NAME is a scenario, such as `held_calls`, or a module of them, such as `tools`
 three times in this process, on a new SQLite ledger: to warm up, small, and large. Threads and ended
 child processes count. The simulator and the web, mail and MCP servers do not.
 
+`benchmarks.width.many` measures many batches at once, and `benchmarks.width.held` a batch beside
+many held calls.
+
 Linear work has a ratio of 100 at most, and less the more of its cost is fixed.
 """

@@ -9,6 +9,7 @@ from turnmill.api.host import Host
 from turnmill.errors import InputError
 from turnmill.server.access import Access
 from turnmill.server.application import build
+from turnmill.server.render import templates
 
 
 class Server:
@@ -27,6 +28,9 @@ class Server:
             timeout_graceful_shutdown=10,
         )
         self._server = uvicorn.Server(config)
+        # Or the first to ask for each page would wait for it to be compiled.
+        for template in templates.list_templates():
+            templates.get_template(template)
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
             self._socket = socket.create_server((address, port), family=family, backlog=2048)
