@@ -87,6 +87,13 @@ def test_rows_that_report_no_usage_narrow_the_window_by_their_worst_case():
     assert affordable(400, tally, reservation=10) == 400 // (10 + 30)
 
 
+def test_the_first_replies_size_the_window_however_little_a_call_reserves():
+    assert affordable(40_000, Tally(1, started=100), reservation=100) == 100
+    answered = Tally(1, started=100, model_calls=100, cost=100)
+    assert affordable(40_000, answered, reservation=100) == 40_000 // (100 + 32)
+    assert affordable(40_000, answered, reservation=2, in_full=100) < 40_000 // 32
+
+
 def test_calls_that_break_off_count_against_the_budget(stage):
     provider = stage.simulate([Fault.dropped(Turn("lost", output_tokens=8000)), "done"])
     status = turnmill.run(agent, ROWS[:30], budget=1).status()

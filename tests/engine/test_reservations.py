@@ -41,6 +41,36 @@ def test_the_lowest_safe_limit_wastes_under_two_percent(shape):
     assert limit < 2000 or shape in ("a very long tail", "two kinds")
 
 
+def heard(shape, count, lengths=None, turn=0):
+    dice, lengths = random.Random(1), lengths or ReplyLengths()
+    for _ in range(count):
+        lengths.add(turn, SHAPES[shape](dice, 0), 20)
+    return lengths
+
+
+def test_two_long_replies_early_in_a_batch_do_not_send_the_rest_in_full():
+    lengths = heard("a long tail", 600)
+    for _ in range(2):
+        lengths.add_cut(1400, 20)
+        lengths.add(0, 7000, 20, after_cut=True)
+    assert lengths.limit(0, wanted=1500) < 1500
+
+
+def test_cut_replies_raise_the_limit_at_once_but_are_not_awaited_for_ever():
+    """In a fleet, they may come back to another worker."""
+    lengths = heard("even", 500)
+    for _ in range(30):
+        lengths.add_cut(200, 20)
+    assert lengths.limit(0, wanted=200) is None
+    assert heard("even", 1500, lengths).limit(0, wanted=200) <= 200
+
+
+def test_short_turns_leave_their_share_to_one_that_needs_more():
+    lengths = heard("a long tail", 2000, heard("even", 2000), turn=2)
+    assert lengths.limit(0, wanted=500) < 300 < 500 < lengths.limit(2, wanted=500)
+    assert lengths.limit(0, wanted=4096) == lengths.limit(2, wanted=4096) == 4096
+
+
 def test_short_tool_calls_do_not_set_the_limit_of_a_long_answer():
     lengths = ReplyLengths()
     for _ in range(5000):

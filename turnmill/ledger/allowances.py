@@ -22,7 +22,7 @@ from turnmill.ledger.transaction import Transaction
 from turnmill.money import dollars
 
 # The part of the money left that workers may hold at once, which is all that a crash can lose.
-EXPOSURE = 0.32
+EXPOSURE = 0.33
 
 _SHARES = select(tallies.c.worker_id, tallies.c.cost + tallies.c.lost, tallies.c.allowance).where(
     tallies.c.batch_id == bindparam("batch")

@@ -21,7 +21,7 @@ from turnmill.providers.batch_apis import MOST_REQUESTS
 
 # Of the money left, the part that the calls in flight aim to stay within. A wave outlives a crash,
 # so it may take more, and leaves only what its rows will need afterwards.
-_AIM, _WAVE_AIM = 0.85 * EXPOSURE, 0.5
+_AIM, _WAVE_AIM = EXPOSURE, 0.5
 _MOST_IN_ONE_WRITE = 500
 # Beyond the rows that have a slot, one more for each this many stands by.
 _SLOTS_PER_STANDBY = 4

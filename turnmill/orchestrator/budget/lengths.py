@@ -9,14 +9,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import NormalDist
 
-# The values that `max_tokens` may be lowered to, each a fifth above the last.
-LADDER = [round(64 * 2 ** (step / 4)) for step in range(48)]
-# The part of the bill that may go on replies that are cut and asked for again.
-TOLERANCE = 0.012
+# The values that `max_tokens` may be lowered to, each 9% above the last.
+LADDER = [round(64 * 2 ** (step / 8)) for step in range(96)]
+# The part of the bill that goes on replies that are cut and asked for again, where that saves time.
+# A batch makes up for its start if it would otherwise end below the first, or above the second.
+_USUAL_WASTE, _MOST_WASTE = 0.015, 0.019
+# How far it goes to do so. Any less would take several times as long, to save next to nothing.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.006, 0.024
+# One turn may waste this much of its own cost. Below the second, it has no need to heed the others.
+_TURN_TOLERANCE, _NEGLIGIBLE = 0.048, 0.002
 # However cheap a cut is, it takes a second request, or a second wave.
 _MOST_CUT = 0.03
 # Older replies count half each time there are this many, since rows may be sorted by kind.
 _REMEMBERED = 8000
+# A cut reply may come back to another worker, so it is awaited for about this many others.
+_AWAITED = 200
 # Turns from this one on are taken to be alike.
 _LAST_TURN = 8
 
@@ -44,18 +51,22 @@ class _Sample:
         for name in ("replies", "tokens", "overhead", "logs", "squared_logs"):
             setattr(self, name, getattr(self, name) / 2)
 
-    def limits(self, tolerance: float, unknown: int) -> Iterator[int]:
+    def limits(self, tolerance: float, unknown: float) -> Iterator[int]:
         """Those that would waste at most this part of the bill, given `unknown` longer replies."""
         mean = self.logs / self.replies
         # While there are few replies, they are taken to vary widely.
         scatter = max(0, self.squared_logs - mean * self.logs) + 2
         fit, longer = NormalDist(mean, math.sqrt(scatter / self.replies)), self.replies + unknown
         for limit, count in zip(LADDER, self.counts, strict=False):
-            longer -= count
-            # Past the longest reply, the tail comes from the fit. That overstates it for replies
-            # of two kinds, so it is held to one that thins with the square of the length.
+            longer = max(0, longer - count)
+            # The fit holds as far as chance explains the count. Two or three long replies say
+            # little, and going by them would send the rest in full.
+            chance = math.sqrt(longer)
+            # Past the longest reply, the fit overstates the tail for replies of two kinds. So it is
+            # held to one that thins with the square of the length.
+            unseen = min(1, (self.longest / limit) ** 2)
             fitted = self.replies * (1 - fit.cdf(math.log(limit)))
-            cuts = max(longer, min(fitted, (self.longest / limit) ** 2, 1))
+            cuts = min(max(fitted, longer - chance - 1), longer + chance + unseen)
             waste = cuts * (limit + self.overhead / self.replies)
             if cuts < _MOST_CUT * self.replies and waste <= tolerance * self.cost:
                 yield limit
@@ -69,27 +80,34 @@ class ReplyLengths:
     """
 
     def __init__(self) -> None:
-        # The part of the batch that is done.
-        self.progress = 0.0
+        # The part of the batch that is done, and that was done before the first reply came here.
+        self.progress = self._joined_at = 0.0
         self._all = _Sample()
         self._turns: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._safe: dict[int, list[int]] = {}
+        # The lowest limit that is safe for all turns together.
+        self._common = math.inf
         self._review_at: dict[int, float] = {}
-        self._wasted = 0.0
+        self._cost = self._wasted = 0.0
         # Replies that were cut and have not come back in full. They may be of any length.
-        self._unknown = 0
+        self._unknown = 0.0
 
     def limit(self, turn: int, wanted: float) -> int | None:
-        """The highest safe limit up to `wanted`, else the lowest, or None if none is known."""
-        safe = self._safe.get(min(turn, _LAST_TURN))
-        return safe[max(0, bisect_right(safe, wanted) - 1)] if safe else None
+        """A safe limit, up to `wanted` if there is one, or None if none is known."""
+        if not (safe := self._safe.get(min(turn, _LAST_TURN))):
+            return None
+        # Where some turns must take more than their share, the others leave them all they can.
+        return safe[0 if wanted < self._common else max(0, bisect_right(safe, wanted) - 1)]
 
     def add(self, turn: int, tokens: int, overhead: float, *, after_cut: bool = False) -> bool:
         """Count a whole reply. True if the limits have changed."""
         turn = min(turn, _LAST_TURN)
+        if not self._turns:
+            self._joined_at = self.progress
+        self._cost += tokens + overhead
         self._all.add(tokens, overhead)
         self._turns[turn].add(tokens, overhead)
-        self._unknown -= after_cut and self._unknown > 0
+        self._unknown = max(0, self._unknown * (1 - 1 / _AWAITED) - after_cut)
         due = self._turns[turn].replies >= self._review_at.get(turn, 0)
         return (due or after_cut) and self._review()
 
@@ -103,16 +121,25 @@ class ReplyLengths:
         if self._all.replies > _REMEMBERED:
             for sample in (self._all, *self._turns.values()):
                 sample.forget_half()
-            # In a fleet, a reply that was cut here may come back to another worker.
-            self._wasted, self._unknown = self._wasted / 2, self._unknown // 2
-        # The rest of the batch may waste whatever its start has left of the tolerance.
-        unused = TOLERANCE - self._wasted / max(1, self._all.cost)
-        tolerance = TOLERANCE + unused * self.progress / max(0.4, 1 - self.progress)
-        tolerance = min(max(TOLERANCE / 20, tolerance), 1.5 * TOLERANCE)
-        safe, before = set(self._all.limits(tolerance, self._unknown)), self._safe
-        self._safe = {
-            turn: [limit for limit in sample.limits(3 * TOLERANCE, 0) if limit in safe]
-            for turn, sample in self._turns.items()
-        }
+        safe, before = set(self._all.limits(self._tolerance(), self._unknown)), self._safe
+        self._common = min(safe, default=math.inf)
+        self._safe = {turn: self._safe_for(sample, safe) for turn, sample in self._turns.items()}
         self._review_at = {turn: 1.1 * sample.replies for turn, sample in self._turns.items()}
         return self._safe != before
+
+    def _safe_for(self, turn: _Sample, common: set[int]) -> list[int]:
+        agreed = common.intersection(turn.limits(_TURN_TOLERANCE, 0))
+        return sorted(agreed.union(turn.limits(_NEGLIGIBLE, self._unknown)))
+
+    def _tolerance(self) -> float:
+        """The part of their cost that the replies to come may waste."""
+        seen = max(self.progress - self._joined_at, 1e-9)
+        # A long batch may be stopped at any time, so it does not put off making up.
+        soon = _REMEMBERED * self._all.cost / self._all.replies
+        ahead = max(1, min(self._cost * (1 - self.progress) / seen, soon))
+
+        def to_end_at(part: float) -> float:
+            return (part * (self._cost + ahead) - self._wasted) / ahead
+
+        tolerance = min(max(_USUAL_WASTE, to_end_at(_USUAL_WASTE)), to_end_at(_MOST_WASTE))
+        return min(max(_LEAST_TOLERANCE, tolerance), _MOST_TOLERANCE)

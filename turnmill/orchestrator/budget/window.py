@@ -11,8 +11,9 @@ from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import HOLDS
 from turnmill.providers import Usage
 
-# What a row is taken to cost, in worst-case calls, until one has ended.
-_FIRST_GUESS = 3
+# Until a row has ended, one is taken to cost the less of so many calls at their worst, and so many
+# like those that have been answered.
+_WORST_CALLS, _LIKE_CALLS = 3, 32
 
 
 def fair_shares(capacity: int, demands: Mapping[int, tuple[int, int]]) -> dict[int, int]:
@@ -49,7 +50,7 @@ def affordable(left: int, tally: Tally, reservation: int, in_full: int = 0) -> i
     in_full = max(in_full, reservation)
     each_held = to_finish(tally, in_full) if tally.waiting else 0
     spare = left - tally.waiting * each_held - (in_full - reservation)
-    rows = spare // max(1, reservation + max(each_held, _row_cost(tally, reservation)))
+    rows = spare // max(1, reservation + max(each_held, _row_cost(tally, in_full)))
     # With none held, one row always goes on, to the call that the money does not cover.
     return max(rows, 0 if tally.waiting else 1)
 
@@ -60,14 +61,18 @@ def to_finish(tally: Tally, in_full: int) -> int:
     return max(2 * call, tally.sampled_cost // tally.sampled) if tally.sampled else call + in_full
 
 
-def _row_cost(tally: Tally, reservation: int) -> int:
+def _row_cost(tally: Tally, in_full: int) -> int:
     ended, started = tally.ended - tally.kept, tally.started - tally.kept
     if tally.sampled and not tally.unpriced:
         # Short rows end first, and failed ones may have cost more than any answer.
         return 3 * max(tally.sampled_cost // tally.sampled, tally.cost // max(1, started)) // 2
     # Where a server reports no usage, all that a row costs is booked as lost.
     typical = tally.spent if tally.unpriced else tally.cost
-    return typical // ended if typical and ended > 0 else _FIRST_GUESS * reservation
+    if not typical:
+        return _WORST_CALLS * in_full
+    if ended > 0:
+        return typical // ended
+    return min(_WORST_CALLS * in_full, _LIKE_CALLS * typical // max(1, tally.model_calls))
 
 
 def unfinished(batch: StoredBatch, tally: Tally) -> int:
