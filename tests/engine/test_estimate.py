@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from turnmill.api import pace
 from turnmill.api.extrapolation import Range, extrapolate
-from turnmill.simulator import Fault, Limits, Turn, call
+from turnmill.simulator import Fault, Hold, Limits, Turn, call
 
 AGENT = '''
 from pathlib import Path
@@ -158,6 +158,31 @@ def test_a_cascade_is_weighed_against_its_last_stage_alone(stage):
     assert provider.stats.bill == spent
     alone = stage.json("run", "agent.py:alone", "rows.jsonl", "-o", "alone.jsonl")["cost_usd"]
     assert cascade["saving_usd"]["likely"] == pytest.approx(alone - found["pilot_cost_usd"])
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_comparing_a_cascades_stages_comes_out_of_its_budget(stage, killed):
+    hold = Hold()
+
+    def script(conversation):
+        held = hold if killed and conversation.system == "strong" else None
+        return Turn('{"team": "billing", "why": "so"}', output_tokens=8000, hold=held)
+
+    provider = stage.simulate(script)
+    stage.write("agent.py", CASCADE.format(tools=[]))
+    job = "agent.py:agent", stage.rows(map(str, range(400))), "--budget", 1
+    if killed:
+        process = stage.spawn("estimate", *job, "--pilot", 5)
+        hold.wait_for(2)
+        process.kill_all()
+        hold.release()
+    else:
+        assert "Too little money" in stage.cli("estimate", *job, "--pilot", 15, expect=2).err
+        stage.cli("estimate", *job[:-1], 1.5, "--pilot", 15)
+        job = *job[:-1], 1.5
+    status = stage.json("run", *job, "-o", "out.jsonl", expect=3)
+    assert job[-1] - 0.1 < provider.stats.bill <= job[-1]
+    assert "on comparing the cascade's stages" in status["reasons"][1]
 
 
 def test_a_cascade_with_side_effects_is_priced_to_its_end_with_none_of_them(stage):

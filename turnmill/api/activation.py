@@ -8,7 +8,17 @@ from turnmill.api.indexes import index_own
 from turnmill.api.notices.receivers import UNSIGNED
 from turnmill.api.options import CEILINGS, SubmitOptions
 from turnmill.errors import InputError
-from turnmill.ledger import allowances, batches, control, handover, holds, keys, notices, streaks
+from turnmill.ledger import (
+    allowances,
+    batches,
+    control,
+    handover,
+    holds,
+    keys,
+    notices,
+    side_runs,
+    streaks,
+)
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.database import Database
 from turnmill.ledger.notices import Receiver
@@ -30,7 +40,7 @@ def activate(
 
     The batch's first `linked` rows have already been joined to their earlier selves.
     """
-    batch, notes = batches.get(tx, id, lock=True), []
+    batch, notes = side_runs.close(tx, id), []
     how, sources = batch.options, {replaces.id} if replaces and not options.get("new") else set()
     # A rehearsal disturbs no other batch.
     if not rehearsal and how.counts:

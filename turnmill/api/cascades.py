@@ -12,10 +12,11 @@ from turnmill.api.batch import Batch
 from turnmill.api.diffs import canonical, fields_of
 from turnmill.api.entry import RunOptions
 from turnmill.api.extrapolation import Range, share
+from turnmill.api.status import BatchStatus
 from turnmill.api.transcripts import Transcript
 from turnmill.api.trials import for_trial, run_trial
 from turnmill.errors import TurnmillError
-from turnmill.ledger import reports
+from turnmill.ledger import reports, side_runs
 from turnmill.rows import FormattedValues, Result, Row, documents
 from turnmill.tools import ServerTool
 
@@ -38,7 +39,7 @@ class CascadeEstimate(Struct):
 
 
 class SideRuns:
-    """Trials beside a pilot. They share what its budget has left, and asking again is free."""
+    """Trials beside a pilot. Its budget pays for them, and asking again is free."""
 
     def __init__(self, batch: Batch[Any], concurrency: int) -> None:
         self.cost_usd: float | None = 0.0
@@ -49,9 +50,10 @@ class SideRuns:
         setups = self._batch.definition.setups
         served = [ServerTool(tool).name for setup in setups for tool in setup.server_tools]
         name = f"{self._batch.name[:150]}.{self._batch.id}-{label}"
-        options = RunOptions(name=name, budget=self._money_left(), concurrency=self._concurrency)
+        options = RunOptions(name=name, concurrency=self._concurrency)
         rows = [self._row(story.result) for story in pilot]
-        trial = run_trial(self._batch.deployment, for_trial(agent, {}, served), rows, options)
+        safe = for_trial(agent, {}, served)
+        trial = run_trial(self._batch.deployment, safe, rows, options, wait=self._wait)
         cost = trial.status().cost_usd
         self.cost_usd = None if cost is None or self.cost_usd is None else self.cost_usd + cost
         return [trial.transcript(number) for number in range(1, len(rows) + 1)]
@@ -66,14 +68,20 @@ class SideRuns:
         data = FormattedValues(result.input, opening.formats) if opening.formats else result.input
         return Row(data, f"{batch.name}, row {result.row}", file=file, problem=opening.problem)
 
-    def _money_left(self) -> float | None:
-        status = self._batch.status()
-        if status.budget_usd is None:
-            return None
-        spent = (status.cost_usd or 0) + status.possibly_lost_usd + (self.cost_usd or 0)
-        if spent >= status.budget_usd:
-            raise TurnmillError("The pilot has left no money to compare the cascade's stages with.")
-        return status.budget_usd - spent
+    def _wait(self, trial: Batch[Any]) -> BatchStatus:
+        database = self._batch.deployment.database
+        database.write(side_runs.fund, self._batch.id, trial.id)
+        try:
+            status = trial.wait()
+        finally:
+            trial.stop()
+            database.write(side_runs.close, self._batch.id)
+        if status.state == "out_of_budget":
+            raise TurnmillError(
+                "Too little money is left to compare the cascade's stages. Give a higher --budget, "
+                "or see `turnmill cap`."
+            )
+        return status
 
 
 def compare(

@@ -273,6 +273,8 @@ class Progress:
                 f"The {self._ceiling} {verdict}: {dollars(max(0, self.left or 0))} is left, "
                 f"and the next call could cost {dollars(self.short_of)}."
             )
+            if aside := sum(self.options.side_runs.values()):
+                yield f"Its estimate spent {dollars(aside)} on comparing the cascade's stages."
         if self.held:
             calls = "1 tool call is" if self.held == 1 else f"{self.held:,} tool calls are"
             yield f"{calls} waiting for approval."

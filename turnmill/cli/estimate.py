@@ -66,7 +66,8 @@ def estimate(
         low, likely, high = map(money, (cost.low, cost.likely, cost.high))
         spent = money(found.pilot_cost_usd)
         lines.append(f"Cost      about {likely} ({low} to {high}), with {spent} already spent")
-        budget_hint = f" --budget {math.ceil(1.1 * cost.high + 1)}"
+        aside = (found.cascade and found.cascade.comparison_cost_usd) or 0
+        budget_hint = f" --budget {math.ceil(1.1 * cost.high + aside + 1)}"
     low, likely, high = map(roughly, (time.low, time.likely, time.high))
     lines.append(f"Duration  about {likely} ({low} to {high}), set by {found.limited_by}")
     lines += _cascade_lines(found.cascade) if found.cascade else []

@@ -106,9 +106,14 @@ def unclaimed(tx: Transaction, batch: int) -> int | None:
     return min((funds.unclaimed for funds in ceilings), default=None)
 
 
+def claimed(tx: Transaction, batch: int) -> int:
+    """What a batch has spent, lost or promised."""
+    return sum(max(spent, allowed) for _, spent, allowed in tx.all(_SHARES, batch=batch))
+
+
 def set_budget(tx: Transaction, id: int, budget: int) -> None:
     batch = batches.get(tx, id, lock=True)
-    funds = _funds(budget, tx.all(_SHARES, batch=id))
+    funds = _funds(budget - sum(batch.options.side_runs.values()), tx.all(_SHARES, batch=id))
     # A call whose price is known and whose usage is not is booked as lost.
     unbooked = tallies.c.batch_id == id, tallies.c.unpriced > 0, tallies.c.lost == 0
     if batch.budget is None and tx.all(select(tallies.c.worker_id).where(*unbooked)):
@@ -152,7 +157,7 @@ def _enter(tx: Transaction, batch: StoredBatch) -> tuple[_Shares, list[Funds]]:
 def _ceilings(
     tx: Transaction, batch: StoredBatch, shares: _Shares, *, lock: bool = False
 ) -> list[Funds]:
-    own = [] if batch.budget is None else [_funds(batch.budget, shares)]
+    own = [] if batch.ceiling is None else [_funds(batch.ceiling, shares)]
     return own + [caps.funds(tx, cap) for cap in caps.covering(tx, batch.capped_as, lock=lock)]
 
 

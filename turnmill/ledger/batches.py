@@ -77,6 +77,8 @@ class BatchOptions(Struct, omit_defaults=True):
     revision: int = 0
     # What reservations are multiplied by. It grows if a reply ever costs more than its own.
     margin: float = 1
+    # What each trial that its estimate ran has taken of its budget.
+    side_runs: dict[int, int] = {}
 
 
 class Pause(Struct):
@@ -105,6 +107,11 @@ class StoredBatch(Struct):
     total: int
     admitted: int
     created_at: float
+
+    @property
+    def ceiling(self) -> int | None:
+        """What its budget leaves for its own calls."""
+        return None if self.budget is None else self.budget - sum(self.options.side_runs.values())
 
     @property
     def capped_as(self) -> str:

@@ -86,7 +86,7 @@ def left(tx: Transaction) -> dict[str, int]:
 
 def least_left(batch: StoredBatch, tally: Tally, caps_left: Mapping[str, int]) -> int | None:
     """What the tightest of a batch's budget and caps leaves, or None if it has none of them."""
-    own = money_left(batch.budget, tally.spent)
+    own = money_left(batch.ceiling, tally.spent)
     amounts = own, caps_left.get(EVERY_AGENT), caps_left.get(batch.capped_as)
     return min((amount for amount in amounts if amount is not None), default=None)
 
