@@ -55,3 +55,18 @@ def test_an_embedder_needs_a_price_under_a_budget(stage, endpoint):
         "b", memory=Memory(embedder=Model("openai:text-embedding-3-small", endpoint.url))
     )
     assert turnmill.run(listed, ROWS[:1], budget=1).status().state == "finished"
+
+
+def test_embeddings_that_belong_to_no_batch_stop_at_the_monthly_cap(stage, ledger, endpoint):
+    stage.simulate(["done"])
+    stage.write("small.txt", "Refunds take five days.")
+    stage.write("large.txt", " ".join(f"Rule {number} holds." for number in range(2000)))
+    embedder = "--embedder", "openai:mini", "--base-url", endpoint.url
+    stage.cli("memory", "add", "small.txt", *embedder, "--price", 10)
+    turnmill.set_cap(0.1)
+    stage.cli("memory", "search", "refunds", *embedder, "--price", 10)
+    assert "price of openai:mini" in stage.cli("memory", "search", "a", *embedder, expect=2).err
+    refused = stage.cli("memory", "add", "large.txt", *embedder, "--price", 10, expect=2)
+    assert "The monthly cap has" in refused.err
+    [cap] = turnmill.list_caps()
+    assert 0 < cap.used_usd == pytest.approx(sum(endpoint.tokens) / 100_000)

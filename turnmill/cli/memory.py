@@ -24,6 +24,10 @@ Embedder = Annotated[
 ]
 BaseUrl = Annotated[str | None, Option(help="The endpoint of an openai: embedder.")]
 KeyName = Annotated[str | None, Option(help="The variable that holds the key for --base-url.")]
+Cost = Annotated[
+    float | None,
+    Option(metavar="USD", help="For a million tokens, where the embedder's price is not listed."),
+]
 
 
 @memory.command()
@@ -33,12 +37,13 @@ def add(
     embedder: Embedder = None,
     base_url: BaseUrl = None,
     api_key_env: KeyName = None,
+    price: Cost = None,
 ) -> None:
     """Chunk and embed documents. Adding a file again replaces its earlier text."""
     from turnmill.cli.terminal import say
     from turnmill.memory.documents import documents_in, read_document
 
-    files, store = list(documents_in(paths)), _store(embedder, base_url, api_key_env)
+    files, store = list(documents_in(paths)), _store(embedder, base_url, api_key_env, price)
     for file in files:
         text = read_document(file)
         added = store.add(text, namespace=namespace, source=_source(file))
@@ -53,12 +58,13 @@ def search(
     embedder: Embedder = None,
     base_url: BaseUrl = None,
     api_key_env: KeyName = None,
+    price: Cost = None,
     json: a.Json = False,
 ) -> None:
     """Show the chunks that are nearest in meaning."""
     from turnmill.cli.terminal import plain, report, report_json
 
-    store = _store(embedder, base_url, api_key_env)
+    store = _store(embedder, base_url, api_key_env, price)
     _require(store, namespace)
     matches = store.search(query, namespaces=namespace, top=top)
     if json:
@@ -110,13 +116,17 @@ def _require(store: "MemoryStore", namespace: str) -> None:
 
 
 def _store(
-    embedder: str | None = None, base_url: str | None = None, api_key_env: str | None = None
+    embedder: str | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    price: float | None = None,
 ) -> "MemoryStore":
-    from turnmill import Model
+    from turnmill import Model, Price
     from turnmill.memory import MemoryStore
 
-    if not base_url and not api_key_env:
+    if not base_url and not api_key_env and price is None:
         return MemoryStore(embedder) if embedder else MemoryStore()
     if not embedder or not embedder.startswith("openai:"):
-        raise InputError("--base-url and --api-key-env go with --embedder openai:NAME.")
-    return MemoryStore(Model(embedder, base_url, api_key_env))
+        raise InputError("--base-url, --api-key-env and --price go with --embedder openai:NAME.")
+    stated = None if price is None else Price(input=price, output=0)
+    return MemoryStore(Model(embedder, base_url, api_key_env, price=stated))

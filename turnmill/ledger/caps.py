@@ -10,12 +10,14 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from sqlalchemy import BigInteger, bindparam, case, cast, delete, func, select, update
 
+from turnmill.errors import TurnmillError
 from turnmill.ledger import ids
 from turnmill.ledger.batches import StoredBatch
 from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import caps, months, steps, tallies
 from turnmill.ledger.tallies import WAVE_PREFIX, Funds, Tally, money_left, totals
 from turnmill.ledger.transaction import Transaction, within
+from turnmill.money import dollars
 
 # The name under which the cap on all agents together is kept.
 EVERY_AGENT = ""
@@ -31,6 +33,7 @@ class _Month(Struct):
     agent: str
     month: str
     opening: int
+    closing: int | None = None
 
 
 _CAPS = select(caps.c.agent, caps.c.amount).order_by(caps.c.agent)
@@ -115,3 +118,22 @@ def close_month(tx: Transaction, batch: int) -> None:
     spent = totals(tx, [batch])[batch].spent + in_flight
     tx.execute(update(months).where(months.c.batch == batch).values(closing=spent))
     tx.execute(delete(months).where(months.c.month < month(tx), months.c.closing.is_not(None)))
+
+
+def set_aside(tx: Transaction, worst: int) -> int:
+    """Book the worst case of a call that belongs to no batch. Returns the entry to `correct`."""
+    for cap in covering(tx, EVERY_AGENT, lock=True):
+        if worst > (free := funds(tx, cap).unclaimed):
+            raise TurnmillError(
+                f"The monthly cap has {dollars(max(0, free))} free, and this could cost "
+                f"{dollars(worst)}. Raise it: turnmill cap USD"
+            )
+    # A month's calls of this kind are kept as a deleted batch is, under a number that none has.
+    entry = -int(month(tx).replace("-", ""))
+    tx.write("ensure", months, [_Month(entry, EVERY_AGENT, month(tx), 0, 0)])
+    correct(tx, entry, worst)
+    return entry
+
+
+def correct(tx: Transaction, entry: int, by: int) -> None:
+    tx.execute(update(months).where(months.c.batch == entry).values(closing=months.c.closing + by))

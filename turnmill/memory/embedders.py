@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,12 @@ import tenacity
 from msgspec import Struct
 
 from turnmill import codec
+from turnmill.api.deployment import Deployment
 from turnmill.errors import DefinitionError, ServerError
+from turnmill.ledger import caps
+from turnmill.ledger.database import Database
 from turnmill.ledger.memories import Vectors
-from turnmill.providers import Client, Model, ProviderError, Usage
+from turnmill.providers import Client, Model, ProviderError, Usage, tariff
 from turnmill.providers.charges import TRIES, charges
 from turnmill.providers.exchange import Count, may_pass
 
@@ -28,15 +32,19 @@ _loading = threading.Lock()
 
 
 class Embedder:
-    """`source` is "local:" and a fastembed model's name, "openai:" and a name, or a `Model`."""
+    """`source` is "local:" and a fastembed model's name, "openai:" and a name, or a `Model`.
 
-    def __init__(self, source: str | Model) -> None:
+    What no step pays for is booked in the ledger of the `site`, under its monthly cap.
+    """
+
+    def __init__(self, source: str | Model, site: Deployment | None = None) -> None:
         self.name = source.name if isinstance(source, Model) else source
         if not self.name.startswith((_LOCAL, "openai:")):
             raise DefinitionError(
                 f"{self.name!r} is not an embedding model. Start its name with local: or openai:."
             )
-        self.remote = None
+        self.remote: Model | None = None
+        self._site = site
         # Taken here, because the threads that embed do not share their caller's context.
         self._charges = charges.get()
         if not self.name.startswith(_LOCAL):
@@ -45,9 +53,8 @@ class Embedder:
     def embed(self, texts: Sequence[str], *, query: bool = False) -> Vectors:
         texts = [codec.printable(text) for text in texts]
         if self.remote:
-            made = [] if self._charges is None else self._charges
             # On a thread of its own, since the caller's may have a running loop, as in a notebook.
-            with ThreadPoolExecutor(1) as pool:
+            with self._paying(self.remote, texts) as made, ThreadPoolExecutor(1) as pool:
                 found = pool.submit(asyncio.run, _fetch(self.remote, texts, made)).result()
         else:
             with _loading:
@@ -59,6 +66,32 @@ class Embedder:
             raise ServerError(f"{self.name} did not give one usable vector for each text.")
         unit: Vectors = vectors / lengths
         return unit
+
+    def _paying(self, model: Model, texts: list[str]) -> AbstractContextManager[list[Usage | None]]:
+        if self._charges is None and self._site:
+            return _capped(self._site.database, model, texts)
+        return nullcontext([] if self._charges is None else self._charges)
+
+
+@contextmanager
+def _capped(database: Database, model: Model, texts: list[str]) -> Iterator[list[Usage | None]]:
+    made: list[Usage | None] = []
+    if not (prices := tariff(model)):
+        if database.read(caps.covering, caps.EVERY_AGENT):
+            raise DefinitionError(
+                f"The price of {model.name} is not known, so the monthly cap cannot hold. State it "
+                "with --price, or with Model(..., price=Price(input=..., output=0))."
+            )
+        yield made
+        return
+    # A token is at least a byte, and a server may add one at each end of a text.
+    each = prices.worst(Usage(sum(len(text.encode()) + 2 for text in texts)))
+    entry = database.write(caps.set_aside, TRIES * each)
+    try:
+        yield made
+    finally:
+        cost = sum(prices.cost(usage) if usage else each for usage in made)
+        database.write(caps.correct, entry, cost - TRIES * each)
 
 
 @cache

@@ -41,8 +41,8 @@ class MemoryStore:
     def __init__(
         self, embedder: str | Model = DEFAULT_EMBEDDER, deployment: Deployment | None = None
     ) -> None:
-        self.embedder = Embedder(embedder)
         self._site = deployment or Deployment.from_environment()
+        self.embedder = Embedder(embedder, self._site)
 
     def add(
         self, text: str, *, namespace: str = "default", source: str = "", run: str | None = None
