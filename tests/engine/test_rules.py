@@ -13,7 +13,7 @@ from turnmill.orchestrator.budget.window import startable
 
 def batch(total=100, budget=None, **options):
     return SimpleNamespace(
-        total=total, budget=budget, capped_as="desk", options=BatchOptions(**options)
+        total=total, ceiling=budget, capped_as="desk", options=BatchOptions(**options)
     )
 
 
