@@ -82,6 +82,13 @@ def test_a_row_that_is_too_dear_for_the_budget_stops_no_other(stage):
     assert (status.state, status.rows["succeeded"], provider.stats.calls) == ("out_of_budget", 5, 5)
 
 
+def test_rows_do_not_stand_by_for_others_that_are_too_dear_to_end(stage):
+    stage.simulate(["done"])
+    rows = ["x" * 600_000] * 4 + ROWS[:30]
+    status = turnmill.run(Agent(name="a", max_tokens=50), rows, budget=1, concurrency=4).status()
+    assert (status.state, status.rows["succeeded"]) == ("out_of_budget", 30)
+
+
 def test_rows_that_report_no_usage_narrow_the_window_by_their_worst_case():
     tally = Tally(1, succeeded=10, unpriced=30, lost=300)
     assert affordable(400, tally, reservation=10) == 400 // (10 + 30)

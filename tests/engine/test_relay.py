@@ -70,3 +70,34 @@ def test_a_draining_worker_leaves_its_standby_to_the_others(stage):
     until(lambda: batch.status().rows["succeeded"] == 22)
     first_rows.release()
     assert (batch.wait().rows["succeeded"], provider.stats.calls) == (30, 30)
+
+
+def test_rows_that_stand_by_do_not_keep_out_what_waits_in_the_broker(stage):
+    stage.use_fleet()
+    holds, asked = [], []
+
+    async def script(conversation):
+        asked.append(conversation.prompt)
+        if conversation.prompt != "urgent":
+            holds.append(hold := Hold())
+            await hold
+        return "done"
+
+    def end_a_row():
+        count = len(asked)
+        holds.pop(0).release()
+        until(lambda: len(asked) > count)
+
+    stage.simulate(script)
+    stage.worker(shop.FILE, "--concurrency", 40)
+    bulk = turnmill.submit(shop.agent, shop.rows(*[""] * 200))
+    until(lambda: len(holds) == 40 and bulk.status().rows["pending"] == 150)
+    for _ in range(3):
+        end_a_row()
+    urgent = turnmill.submit(shop.agent, ["urgent"], name="urgent")
+    until(lambda: urgent.status().rows["running"])
+    while "urgent" not in asked:
+        assert len(asked) < 80
+        # Slowly enough for admission to keep rows standing by.
+        until(lambda: bulk.status().rows["running"] > 42)
+        end_a_row()

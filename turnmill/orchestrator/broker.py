@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from turnmill.ledger.database import Database
+from turnmill.ledger.leases import Offer
 from turnmill.ledger.work import Ring
 
 
@@ -23,3 +25,8 @@ class Broker(Protocol):
 
 def queue_name(ledger: str, queue: str, tool_queue: str = "") -> str:
     return f"turnmill.{ledger}.{queue}.{tool_queue}".removesuffix(".")
+
+
+def queues_of(database: Database, offer: Offer) -> list[str]:
+    tool_queues = offer.tool_queues or [""]
+    return [queue_name(database.token, q, each) for q in offer.agents for each in tool_queues]

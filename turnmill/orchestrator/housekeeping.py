@@ -118,3 +118,5 @@ class Housekeeping:
         self.senders.start_for(mine)
         if self._offer.admits:
             await self._admission.admit(mine)
+        if any(served.standby.rows for served in mine):
+            await runtime.relay.look_at_broker(len(self._membership.peers))

@@ -5,6 +5,8 @@ Until a claim is durable its task has only computed, and the ledger refuses the 
 not as they were foreseen.
 """
 
+import math
+import time
 from collections.abc import Sequence
 
 from turnmill.ledger import ids
@@ -16,11 +18,15 @@ from turnmill.orchestrator.roster import Roster
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.tasks import LiveTasks
 
+_LOOK_INTERVAL = 0.5
+
 
 class Relay:
     def __init__(self, tasks: LiveTasks, roster: Roster, offer: Offer) -> None:
         self._tasks, self._roster, self._offer = tasks, roster, offer
         self._foreseen: dict[str, Foreseen] = {}
+        # How many of the next rows to end leave their place to a message from the broker.
+        self._places_owed, self._look_at = 0, 0.0
 
     def take(self, step: str) -> Foreseen | None:
         """What a step's task is handed. It stays out of the message, which Flower can show."""
@@ -38,7 +44,16 @@ class Relay:
             ):
                 served.replays.drop(run)
         elif isinstance(then, End) and not then.error_kind and not ids.run_of(run):
-            self.start_rows(served, int(served.standby.replaces))
+            if self._places_owed:
+                self._places_owed -= 1
+            elif served.standby.replaces:
+                self.start_rows(served, 1)
+
+    async def look_at_broker(self, workers: int) -> None:
+        """While each row that ends hands its place to another, no message would ever get one."""
+        if (now := time.monotonic()) >= self._look_at:
+            self._look_at = now + _LOOK_INTERVAL
+            self._places_owed = math.ceil(await self._roster.queued() / max(1, workers))
 
     def ring(self, rings: Sequence[Ring]) -> None:
         """Start the tasks of ready steps here, or else have the broker find them a worker."""

@@ -16,7 +16,7 @@ from turnmill.ledger.leases import Offer
 from turnmill.ledger.session import Session
 from turnmill.ledger.transaction import Transaction
 from turnmill.ledger.work import Ring
-from turnmill.orchestrator.broker import Broker, queue_name
+from turnmill.orchestrator.broker import Broker, queue_name, queues_of
 from turnmill.orchestrator.recovery.adoption import Adoption
 from turnmill.orchestrator.served import ServedBatch
 from turnmill.orchestrator.sweep import Reading, Sweep
@@ -107,6 +107,10 @@ class Roster:
     async def depths(self, served: ServedBatch, tool_queues: Sequence[str]) -> list[int] | None:
         """How many messages wait in each of a batch's queues, or None if the broker is away."""
         return await self._broker.depths([self._queue(served, each) for each in tool_queues])
+
+    async def queued(self) -> int:
+        """How many messages wait in all the queues that this worker takes from."""
+        return sum(await self._broker.depths(queues_of(self._session.database, self._offer)) or ())
 
     def _queue(self, served: ServedBatch, tool_queue: str) -> str:
         return queue_name(self._session.database.token, served.batch.queue, tool_queue)

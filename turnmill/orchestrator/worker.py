@@ -14,7 +14,7 @@ from turnmill.ledger.database import Database
 from turnmill.ledger.leases import Offer
 from turnmill.ledger.session import Session
 from turnmill.orchestrator.alarm import Alarm
-from turnmill.orchestrator.broker import Broker, queue_name
+from turnmill.orchestrator.broker import Broker
 from turnmill.orchestrator.budget.local import LeaseEnded
 from turnmill.orchestrator.foresight import Foreseen
 from turnmill.orchestrator.housekeeping import Housekeeping
@@ -43,11 +43,6 @@ def offer_of(
     interfaces = {definition.queue: definition.interface for definition in definitions}
     queues = None if tool_queues is None else list(tool_queues)
     return Offer(interfaces, queues, concurrency)
-
-
-def queues_of(database: Database, offer: Offer) -> list[str]:
-    tool_queues = offer.tool_queues or [""]
-    return [queue_name(database.token, q, each) for q in offer.agents for each in tool_queues]
 
 
 class Worker:

@@ -12,9 +12,9 @@ from turnmill.errors import ServerError
 from turnmill.ledger import schedule
 from turnmill.ledger.database import Database
 from turnmill.ledger.leases import Offer
-from turnmill.orchestrator.broker import Broker
+from turnmill.orchestrator.broker import Broker, queues_of
 from turnmill.orchestrator.observer import Observer
-from turnmill.orchestrator.worker import Worker, offer_of, queues_of
+from turnmill.orchestrator.worker import Worker, offer_of
 from turnmill.redaction import redacted_logger
 from turnmill.workers import host
 from turnmill.workers.app import FLEET, workers

@@ -108,6 +108,8 @@ class Admission:
             standby.most = 0
         standby.replaces = running <= window
         beyond = max(0, running - window + standby.most) if standby.most else 0
+        if beyond >= len(standby.rows) and not self._runtime.tasks.any_of(served.batch.id):
+            beyond = 0  # The rows ahead of them may all be waiting for money that never comes.
         self._runtime.relay.start_rows(served, len(standby.rows) - beyond)
 
     def _note(self, served: ServedBatch) -> None:
