@@ -1,11 +1,12 @@
-"""The agent that the workers run. Its tools keep a log of their own, which a kill cannot undo."""
+"""The agent and the team that the workers run. Their tools keep a log that a kill cannot undo."""
 
 import asyncio
 import json
 import os
+import random
 import time
 
-from turnmill import Agent, ToolContext, tool
+from turnmill import Agent, FanOut, Pipeline, ToolContext, tool
 from turnmill.ledger import claims
 
 if os.environ.get("CHAOS_WITHOUT_ATTEMPT_CHECK"):
@@ -14,37 +15,45 @@ if os.environ.get("CHAOS_WITHOUT_ATTEMPT_CHECK"):
 _LOG = os.open("tools.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
-def log(tool, row, reply, key=None):
+def log(tool, subject, detail=None):
     """Returns a receipt that no other call gives."""
     receipt = os.urandom(6).hex()
-    entry = [time.time(), os.getpid(), tool, row, reply, key, receipt]
+    entry = [time.time(), int(os.environ["CHAOS_WORKER"]), tool, subject, detail, receipt]
     os.write(_LOG, f"{json.dumps(entry)}\n".encode())
     return receipt
 
 
 @tool(read_only=True)
-async def look_up(row: int, reply: str) -> str:
+async def look_up(conversation: str, reply: str) -> str:
     """Look up an order."""
-    receipt = log("look_up", row, reply)
-    await asyncio.sleep(0.02)
+    receipt = log("look_up", conversation, reply)
+    await asyncio.sleep(random.uniform(0, 0.2))
     return receipt
 
 
 @tool(idempotent=True)
-async def notify(row: int, reply: str, context: ToolContext) -> str:
+async def notify(row: str, context: ToolContext) -> str:
     """Tell the customer."""
-    receipt = log("notify", row, reply, context.idempotency_key)
-    await asyncio.sleep(0.05)
+    receipt = log("notify", row, context.idempotency_key)
+    await asyncio.sleep(random.uniform(0, 0.2))
     return receipt
 
 
 @tool
-def refund(row: int, reply: str) -> str:
+def refund(row: str, amount: int) -> str:
     """Refund an order."""
-    time.sleep(0.02)
-    receipt = log("refund", row, reply)
     time.sleep(0.05)
+    receipt = log("refund", row, amount)
+    time.sleep(random.uniform(0, 0.2))
     return receipt
 
 
-agent = Agent(name="chaos", tools=[look_up, notify, refund])
+def member(name, *tools, **options):
+    # With so few tokens, what is booked for a lost call is close to its price.
+    return Agent(name=name, system=name, tools=tools, max_tokens=200, **options)
+
+
+plain = member("plain", look_up, notify, refund, prompt="{edition}", key="id")
+desks = [member("clerk", look_up, notify), member("cashier", look_up, refund)]
+stages = [FanOut("desks", branches=desks), member("closer")]
+team = Pipeline("team", stages=stages, prompt="{edition}", key="id")

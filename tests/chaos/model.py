@@ -1,63 +1,86 @@
 """The simulator's script, and its log of every call.
 
-Each reply has an id of its own, which the tools and the answer repeat. So the logs show which of
-several replies to one question a row went on with, without a look at the ledger.
+A prompt is an edition, such as `team-17.2` for a row that has been edited twice, and a conversation
+is one member's on it, such as `team-17.2/clerk`. Each reply has an id of its own, which a tool and
+the answer repeat. So the logs show which of several replies to one question a row went on with,
+without a look at the ledger.
 """
 
 import asyncio
+import json
 import random
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from turnmill.simulator import Fault, Hold, call
+from turnmill.simulator import Fault, call
 
-TOOLS = ("look_up", "notify", "refund")
 # A repeated call is slow, so that a frozen worker can wake while its successor is still at work.
-_REPEAT_TAKES = 4.0
+_REPEAT_TAKES = 3.0
 _MOST_ERRORS_A_CALL = 5
 _ERRORS = (Fault.overloaded(), Fault.server_error(), Fault.throttled(), Fault.dropped())
+TOOLS = {
+    "plain": ("look_up", "notify", "refund"),
+    "clerk": ("look_up", "notify"),
+    "cashier": ("look_up", "refund"),
+}
 
 
 @dataclass(slots=True)
 class ModelCall:
-    """`reply` is None if the provider failed. `receipts` are the tool results in the request."""
+    """`reply` is None if the provider failed. It was `given` tool results, or others' answers."""
 
     at: float
+    worker: int
     reply: str | None
-    receipts: tuple[str, ...]
+    given: tuple[str, ...]
+
+
+def row_of(edition):
+    return edition.partition(".")[0]
 
 
 class Model:
-    def __init__(self, rows, seed):
-        self.calls = defaultdict(list)  # by row and turn
-        self.rows_answered = set()
+    def __init__(self, seed):
+        self.calls = defaultdict(list)  # by conversation and turn
+        self.editions_answered = set()
         self.errors_to_make = 0
-        self.repeated = []  # for each repeat of an answered call, when that call was made
-        # Rows beyond `pace` are slow, and the last waits, so that every fault finds work to upset.
-        self.pace = rows
-        self.finale = Hold()
-        self._rows, self._random = rows, random.Random(seed)
+        self.repeated = []  # the answered calls that have been made again
+        # By worker: it has claimed a step that did not exist at this time.
+        self.claimed_since = defaultdict(float)
+        self._random = random.Random(seed)
 
-    async def __call__(self, conversation):
-        row, turn = int(conversation.prompt), conversation.turn
-        earlier = self.calls[row, turn]
+    async def answer(self, worker, request):
+        member, turn, edition = request.system, request.turn, request.prompt
+        given = tuple(result.text for result in request.results)
+        if member == "closer":
+            given = tuple(json.loads(request.prompt).values())
+            edition = given[0].partition("/")[0]
+        conversation = f"{edition}/{member}"
+        earlier = self.calls[conversation, turn]
         answered = [each for each in earlier if each.reply]
-        receipts = tuple(result.text for result in conversation.results)
-        made = ModelCall(time.time(), None, receipts)
-        earlier.append(made)
+        earlier.append(made := ModelCall(time.time(), worker, None, given))
+        if turn:
+            began = self.calls[conversation, 0][0].at
+            self.claimed_since[worker] = max(self.claimed_since[worker], began)
         # With few rows left, one call would get them all, and rightly fail when out of tries.
-        if self.errors_to_make and len(earlier) <= _MOST_ERRORS_A_CALL:
+        if self.errors_to_make > 0 and len(earlier) <= _MOST_ERRORS_A_CALL:
             self.errors_to_make -= 1
             return self._random.choice(_ERRORS)
-        made.reply = f"{row}.{turn}.{len(earlier)}"
-        if answered:
-            self.repeated.append(answered[-1].at)
-        if row == self._rows and not turn:
-            await self.finale
-        slow = _REPEAT_TAKES if answered else 2.0 * (row > self.pace)
-        await asyncio.sleep(slow + self._random.uniform(0.02, 0.2))
-        if not turn:
-            return [call(name, row=row, reply=made.reply) for name in TOOLS]
-        self.rows_answered.add(row)
-        return " ".join([made.reply, *receipts])
+        made.reply = f"{conversation}/{turn}/{len(earlier)}-{worker}"
+        self.repeated += answered[-1:]
+        await asyncio.sleep(_REPEAT_TAKES * bool(answered) + self._random.uniform(0.05, 1.5))
+        if member in TOOLS and not turn:
+            return [_call(name, edition, conversation, made.reply) for name in TOOLS[member]]
+        if member in ("plain", "closer"):
+            self.editions_answered.add(edition)
+        return ("|" if member == "closer" else " ").join([made.reply, *given])
+
+
+def _call(name, edition, conversation, reply):
+    row, _, edits = edition.partition(".")
+    if name == "look_up":
+        return call(name, conversation=conversation, reply=reply)
+    # Half of the edits change the amount. The others are owed the recorded result.
+    amount = 10 + (int(edits) + int(row.partition("-")[2])) // 2
+    return call(name, row=row, **{"amount": amount} if name == "refund" else {})
