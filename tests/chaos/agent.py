@@ -5,12 +5,25 @@ import json
 import os
 import random
 import time
+from unittest.mock import patch
 
 from turnmill import Agent, FanOut, Pipeline, ToolContext, tool
-from turnmill.ledger import claims
+from turnmill.ledger import claims, effects, leases
+from turnmill.ledger.repeats import EffectRuling
 
-if os.environ.get("CHAOS_WITHOUT_ATTEMPT_CHECK"):
-    claims._is_current = lambda commit, step: True
+# The negative controls. Each takes a safeguard out of the workers, and must fail the run.
+match os.environ.get("CHAOS_WITHOUT"):
+    case "attempt-check":
+        patch.object(claims, "_is_current", lambda commit, step: True).start()
+    case "record-of-effects":
+        patch.object(effects, "rule", lambda *_: EffectRuling("run")).start()
+    case "booking-losses":
+
+        def book_nothing(change, step, crash=leases.crash):
+            step.reserved = 0
+            crash(change, step)
+
+        leases.crash = book_nothing
 
 _LOG = os.open("tools.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
@@ -42,9 +55,9 @@ async def notify(row: str, context: ToolContext) -> str:
 @tool
 def refund(row: str, amount: int) -> str:
     """Refund an order."""
-    time.sleep(0.05)
+    time.sleep(random.uniform(0, 0.3))
     receipt = log("refund", row, amount)
-    time.sleep(random.uniform(0, 0.2))
+    time.sleep(random.uniform(0, 0.5))
     return receipt
 
 

@@ -27,6 +27,7 @@ PATIENCE = 120
 # A request that a worker was about to send when it stopped arrives this soon after it goes on, and
 # one that it sent just before it was killed this soon after that.
 _IN_TRANSIT = 3.0
+_REST = 2.0
 
 _OF_WORKERS = [
     *["kill_machine", "drain", "freeze_past_lease", "cut_off_past_lease", "black_hole_redis"],
@@ -226,6 +227,8 @@ class Worker(Lane):
     def _await_turn(self):
         if not self.done:
             self._await_work()
+        # So that its hands are full again, and some calls have no fault to excuse them.
+        time.sleep(_REST)
 
     def _do(self, fault):
         self._stop = None

@@ -69,7 +69,7 @@ class Model:
             return self._random.choice(_ERRORS)
         made.reply = f"{conversation}/{turn}/{len(earlier)}-{worker}"
         self.repeated += answered[-1:]
-        await asyncio.sleep(_REPEAT_TAKES * bool(answered) + self._random.uniform(0.05, 1.5))
+        await asyncio.sleep(_REPEAT_TAKES * bool(answered) + self._random.uniform(0.05, 1.0))
         if member in TOOLS and not turn:
             return [_call(name, edition, conversation, made.reply) for name in TOOLS[member]]
         if member in ("plain", "closer"):

@@ -71,7 +71,7 @@ class Chaos:
                 "TURNMILL_BROKER_URL": broker.url,
                 # Workers start hundreds of times, and need not compile the package at each.
                 "PYTHONDONTWRITEBYTECODE": "",
-                "CHAOS_WITHOUT_ATTEMPT_CHECK": "1" * options.without_attempt_check,
+                "CHAOS_WITHOUT": options.without or "",
             }
             parts = self._model, self._halt, self._stops, ledger, broker, options.concurrency
             self._workers.append(enter(Worker(index, lanes[index], *parts, environment)))
