@@ -16,7 +16,7 @@ def parse():
     add = parser.add_argument
     add("--seed", type=int, nargs="+", default=[1], help="several run side by side")
     add("--faults", type=int, default=100, help="for each seed")
-    add("--rows", type=int, default=40, help="in each night's export")
+    add("--rows", type=int, default=80, help="in each night's export")
     add("--concurrency", type=int, default=10, help="of each worker")
     add("--lease", type=float, default=6, help="in seconds")
     add("--pooler", action="store_true", help="go through PgBouncer, in transaction mode")

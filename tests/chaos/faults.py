@@ -27,7 +27,7 @@ PATIENCE = 120
 # A request that a worker was about to send when it stopped arrives this soon after it goes on, and
 # one that it sent just before it was killed this soon after that.
 _IN_TRANSIT = 3.0
-_REST = 2.0
+_REST = 1.5
 
 _OF_WORKERS = [
     *["kill_machine", "drain", "freeze_past_lease", "cut_off_past_lease", "black_hole_redis"],
@@ -227,8 +227,10 @@ class Worker(Lane):
     def _await_turn(self):
         if not self.done:
             self._await_work()
-        # So that its hands are full again, and some calls have no fault to excuse them.
+        # So that some calls have no fault to excuse them, and the next finds others to upset.
         time.sleep(_REST)
+        latest, in_flight = time.time() + 3 * _REST, self._model.in_flight
+        self._until("get busy", lambda: in_flight[self._index] >= 3 or time.time() > latest)
 
     def _do(self, fault):
         self._stop = None

@@ -45,6 +45,7 @@ class Model:
         self.calls = defaultdict(list)  # by conversation and turn
         self.editions_answered = set()
         self.errors_to_make = 0
+        self.in_flight = defaultdict(int)  # by worker
         self.repeated = []  # the answered calls that have been made again
         # By worker: it has claimed a step that did not exist at this time.
         self.claimed_since = defaultdict(float)
@@ -69,7 +70,9 @@ class Model:
             return self._random.choice(_ERRORS)
         made.reply = f"{conversation}/{turn}/{len(earlier)}-{worker}"
         self.repeated += answered[-1:]
+        self.in_flight[worker] += 1
         await asyncio.sleep(_REPEAT_TAKES * bool(answered) + self._random.uniform(0.05, 1.0))
+        self.in_flight[worker] -= 1
         if member in TOOLS and not turn:
             return [_call(name, edition, conversation, made.reply) for name in TOOLS[member]]
         if member in ("plain", "closer"):
