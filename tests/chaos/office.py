@@ -12,7 +12,7 @@ from turnmill.errors import InputError, ServerError
 # Of an export's rows, each night.
 _REMOVED, _EDITED, _BACK = 0.4, 0.15, 0.05
 # A night's budget, as a multiple of what its rows should cost. The first runs out.
-_BUDGETS = 0.7, 3, 5, 10
+_BUDGETS = 0.5, 3, 5, 10
 _DOLLARS_A_CALL = 0.0006
 # The share of a night's rows that have been answered when the next night comes.
 _OVERLAPS = 0.3, 0.6, 0.9, 1

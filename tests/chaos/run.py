@@ -23,7 +23,7 @@ from turnmill.agents.importer import load_agents
 from turnmill.simulator import Limits, Simulator
 
 _MODEL_CALLS_A_ROW = 2, 5
-# Where none are stated, each 429 would be taken for the limit, and slow the rest of the run.
+# Stated in every reply, as a provider's are, and never reached.
 _LIMITS = Limits(requests=10**6, input_tokens=10**9, output_tokens=10**9)
 
 
