@@ -127,7 +127,7 @@ class Chaos:
             "Replies to COMMIT": {"lost": sum(w.ledger.commits_lost for w in self._workers)},
             "Nights": {"first": len(office.series), **office.counts},
             "Rows": Counter(
-                "succeeded" if result.error is None else result.error.kind
+                result.error.kind if result.error else result.status
                 for _, results in nights
                 for result in results
             ),

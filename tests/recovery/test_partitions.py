@@ -28,8 +28,9 @@ def impatient(stage, monkeypatch):
 
 
 @pytest.fixture(params=["direct", "pooled"])
-def line(request, impatient, postgres, postgres_url):
+def line(request, stage, impatient, postgres, postgres_url):
     """A ledger, and the proxy that it is reached through."""
+    stage.use_postgres()
     with ExitStack() as stack:
         pooled = request.param == "pooled"
         proxy = stack.enter_context(
@@ -47,9 +48,14 @@ def nap(tx, seconds=0):
 def test_a_slow_statement_is_waited_for_and_a_black_holed_one_is_not(line):
     database, proxy = line
     assert database.read(nap, 1.5) == "awake"
-    proxy.black_hole()
-    with pytest.raises(ServerError, match="gone silent"):
-        database.read(nap)
+    with psycopg.connect(os.environ["TURNMILL_DATABASE_URL"]) as neighbour:
+        neighbour.execute("SET application_name = turnmill")
+        neighbour.pgconn.send_query(b"SELECT pg_sleep(600)")
+        proxy.black_hole()
+        with pytest.raises(ServerError, match="gone silent"):
+            database.read(nap)
+        neighbour.cancel_safe()
+        neighbour.close()
     assert database.read(nap) == "awake"
 
 
@@ -95,6 +101,16 @@ def vanish_in_mid_statement(database, proxy):
 def test_whoever_waits_for_a_client_that_vanished_ends_its_transaction(line):
     database, proxy = line
     vanish_in_mid_statement(database, proxy)
+    assert database.write(touch) == 1
+
+
+def test_so_it_does_after_a_pipeline_which_stops_the_servers_own_timeout(line):
+    database, proxy = line
+    with pytest.raises(ServerError, match="gone silent"), database.writing() as tx:
+        tx.driver.send("UPDATE turnmill_identity SET token = token", ())
+        tx.driver.execute("SELECT pg_sleep(0.05)")
+        proxy.black_hole()
+        tx.driver.send("SELECT 1", ())
     assert database.write(touch) == 1
 
 

@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from turnmill.errors import DiskFull, ServerError, TurnmillError
 from turnmill.ledger import migrations
+from turnmill.ledger.driver import Driver
 from turnmill.ledger.held_lock import HeldLock
 from turnmill.ledger.tables import identity, metadata
 from turnmill.ledger.timing import abandoned_seconds
@@ -104,7 +105,7 @@ class Database:
             pool_size=_TRANSACTIONS + _LOCK_HOLDERS,
             max_overflow=-1,
         )
-        self._settings, self._held = "", _Held()
+        self._settings, self._pooled, self._held = "", False, _Held()
         self._transactions, self._lock_holders = Turnstile(_TRANSACTIONS), Turnstile(_LOCK_HOLDERS)
         if not self.file:
             event.listen(self.engine, "do_connect", _connect_watched)
@@ -144,9 +145,8 @@ class Database:
             connection.executescript(_SQLITE_SETUP)
             return
         backend, has_lz4 = connection.execute(_POSTGRES_TRAITS).fetchone()
-        if backend == connection.info.backend_pid:
-            connection.backend = backend
-        else:
+        connection.backend, self._pooled = backend, backend != connection.info.backend_pid
+        if self._pooled:
             # A pooler announces a process id of its own. The next transaction may reach another
             # backend, which would not know a statement that was prepared here.
             connection.prepare_threshold = None
@@ -223,6 +223,9 @@ class Database:
         SQLite's file is written afresh, which makes writers wait. PostgreSQL holds up nobody.
         """
         with self._connection() as connection:
+            if self._pooled:
+                # With no transaction to keep it there, it may run on any backend.
+                Driver(connection).cursor.connection.backend = None
             if not self.file:
                 connection.exec_driver_sql(f"VACUUM (SKIP_LOCKED) {', '.join(metadata.tables)}")
                 return True
@@ -240,7 +243,12 @@ class Database:
     def _transaction(self, opening: str, under: tuple[HeldLock, ...] = ()) -> Iterator[Transaction]:
         with self._transactions.turn(), self._connection() as connection, connection.begin():
             tx = Transaction(connection)
-            tx.driver.execute(opening + self._settings)
+            if self._pooled:
+                cursor = tx.driver.cursor
+                tx.driver.execute(f"{opening}{self._settings}; SELECT pg_backend_pid()")
+                (cursor.connection.backend,) = cursor.set_result(-1).fetchone()
+            else:
+                tx.driver.execute(opening + self._settings)
             yield tx
             for lock in under:
                 tx.driver.flush()

@@ -20,7 +20,7 @@ _OURS = """
 datname = current_database()
 AND application_name IN ('turnmill', current_setting('application_name'))
 """
-# Behind a pooler the backend is not known, so any that has been busy for long enough may be it.
+# If the backend is not known, any that has been busy for long enough may be it.
 _AT_WORK = f"""
 SELECT EXISTS(
     SELECT FROM pg_stat_activity
@@ -28,11 +28,12 @@ SELECT EXISTS(
         pid = %(backend)s::int,
         {_OURS} AND (now() - query_start < %(seconds)s * interval '1 s') IS NOT TRUE))
 """
-# PostgreSQL's own timeout covers the wait between two statements, but none covers the wait for the
-# rest of one that has partly arrived. Only transactions that hold up the ledger are ended.
+# PostgreSQL's own timeout is stopped by any message, so it covers neither a statement that has
+# partly arrived nor the wait after a pipeline, which psycopg ends with a Flush. Only transactions
+# that hold up the ledger are ended.
 _END_STUCK = f"""
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity AS backend
-WHERE state = 'active' AND wait_event_type = 'Client' AND {_OURS}
+WHERE xact_start IS NOT NULL AND wait_event_type = 'Client' AND {_OURS}
 AND now() - state_change > %(seconds)s * interval '1 s'
 AND EXISTS(
     SELECT FROM pg_locks WHERE pid = backend.pid AND mode != 'AccessShareLock'
@@ -50,7 +51,7 @@ def end_stuck_transactions(execute: Callable[[str, dict[str, float]], object]) -
 class WatchedConnection(psycopg.Connection[Any]):
     """Closes itself and raises where it would otherwise wait for ever."""
 
-    # Its process on the server, if that is always the same one.
+    # Its process on the server. Behind a pooler, that of its latest transaction.
     backend: int | None = None
     _another: Callable[[], "WatchedConnection"] | None = None
     _patience: float
