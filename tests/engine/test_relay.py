@@ -7,7 +7,8 @@ from tests.recovery import shop
 from tests.servers import until
 from turnmill.ledger import session
 from turnmill.ledger.work import Commit
-from turnmill.simulator import Hold
+from turnmill.orchestrator import replay_cache, served
+from turnmill.simulator import Hold, call
 
 
 def word_for(operation):
@@ -101,3 +102,20 @@ def test_rows_that_stand_by_do_not_keep_out_what_waits_in_the_broker(stage):
         # Slowly enough for admission to keep rows standing by.
         until(lambda: bulk.status().rows["running"] > 42)
         end_a_row()
+
+
+def test_results_that_wait_for_the_rest_of_their_turn_count_against_the_cache(stage, monkeypatch):
+    @turnmill.tool(read_only=True)
+    async def save(context: turnmill.ToolContext) -> str:
+        """Write a large file."""
+        await context.workspace.write("large", b"x" * 100_000)
+        return "saved"
+
+    cache = replay_cache.ReplayCache()
+    monkeypatch.setattr(served, "ReplayCache", lambda: cache)
+    monkeypatch.setattr(replay_cache, "_MOST_BYTES", 350_000)
+    stage.simulate([[call("save"), call("ask", how="ok")], "done"])
+    agent = turnmill.Agent(name="a", tools=[save, shop.make("ask", approval=True)])
+    batch = turnmill.run(agent, shop.rows(*[""] * 10), concurrency=1)
+    assert batch.status().rows["waiting"] == 10
+    assert sum(bool(cache.take(f"{batch.id}-{row}")) for row in range(1, 11)) == 3

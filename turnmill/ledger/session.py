@@ -220,9 +220,7 @@ def _tell(listener: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> Non
 
 
 def _weight(operations: Sequence[Operation]) -> int:
-    commits = [op for op in operations if isinstance(op, Commit)]
-    files = sum(len(data or b"") for op in commits if op.files for data in op.files.values())
-    return files + sum(len(record.result) for op in commits for record in op.records)
+    return sum(op.size for op in operations if isinstance(op, Commit))
 
 
 def _unless_cancelled(deliver: Callable[[], None]) -> None:

@@ -308,6 +308,12 @@ class Commit(Struct):
     # The ledger's answer, once that is durable.
     accepted: bool = False
 
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        files = sum(len(data or b"") for data in self.files.values()) if self.files else 0
+        return files + sum([len(record.result) for record in self.records])
+
 
 class Ring(Struct):
     """A step that became ready, and that the broker must now be told of."""

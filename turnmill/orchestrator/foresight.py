@@ -22,7 +22,7 @@ class KeptRun:
     """A replay whose move has been handed in, and what this worker has recorded for it since."""
 
     def __init__(self, replay: Replay, commit: Commit) -> None:
-        self.replay, self.commits = replay, [commit]
+        self.replay, self.commits, self.size = replay, [commit], replay.size
         self._records = [r for r in commit.records if r.kind == "tool" and r.turn == replay.turn]
 
     def add(self, commit: Commit) -> bool:
@@ -32,6 +32,7 @@ class KeptRun:
             return False
         self.commits.append(commit)
         self._records += records
+        self.size += commit.size
         return len(self._records) == len(move)
 
     def history(self) -> History | None:

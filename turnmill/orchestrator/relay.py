@@ -37,12 +37,8 @@ class Relay:
         then, run = commit.then, ids.run_of(commit.step.id)
         if isinstance(then, Turn):
             self._open_turn(served, run, then, KeptRun(replay, commit) if replay else None)
-        elif then is None and (kept := served.replays.get(run)) and kept.add(commit):
-            id = ids.reconcile_id(run, kept.replay.turn + 1)
-            if kept.replay.goes_on_by_itself and self._start_foreseen(
-                served, id, "reconcile", kept
-            ):
-                served.replays.drop(run)
+        elif then is None:
+            self._join_turn(served, run, commit)
         elif isinstance(then, End) and not then.error_kind and not ids.run_of(run):
             if self._places_owed:
                 self._places_owed -= 1
@@ -78,6 +74,15 @@ class Relay:
             served.replays.keep(run, kept)
         if rings and not asks:
             self._start(rings)
+
+    def _join_turn(self, served: ServedBatch, run: str, commit: Commit) -> None:
+        if not (kept := served.replays.drop(run)):
+            return
+        if kept.add(commit) and kept.replay.goes_on_by_itself:
+            id = ids.reconcile_id(run, kept.replay.turn + 1)
+            if self._start_foreseen(served, id, "reconcile", kept):
+                return
+        served.replays.keep(run, kept)
 
     def _start_foreseen(self, served: ServedBatch, id: str, kind: Kind, kept: KeptRun) -> bool:
         if not (history := kept.history()):

@@ -15,9 +15,6 @@ class ReplayCache:
         self._runs: dict[str, KeptRun] = {}
         self._bytes = 0
 
-    def get(self, run: str) -> KeptRun | None:
-        return self._runs.get(run)
-
     def take(self, run: str) -> Replay | None:
         """Only a replay whose move the ledger has accepted can go on from the ledger's records."""
         kept = self.drop(run)
@@ -25,12 +22,12 @@ class ReplayCache:
 
     def drop(self, run: str) -> KeptRun | None:
         kept = self._runs.pop(run, None)
-        self._bytes -= kept.replay.size if kept else 0
+        self._bytes -= kept.size if kept else 0
         return kept
 
     def keep(self, run: str, kept: KeptRun) -> None:
         self.drop(run)
         self._runs[run] = kept
-        self._bytes += kept.replay.size
+        self._bytes += kept.size
         while len(self._runs) > _MOST_RUNS or self._bytes > _MOST_BYTES:
             self.drop(next(iter(self._runs)))
