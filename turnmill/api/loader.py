@@ -33,7 +33,8 @@ def load(
     keys of those that keep no result, and must be ended.
     """
     any_erased, to_end = database.read(tombstones.exist), []
-    database.write(batches.drop_rows_after, batch.id, batch.total)
+    if batch.state != "loading":
+        database.write(batches.drop_rows_after, batch.id, batch.total)
     with closing(Occurrences()) as seen:
         for chunk in spool:
             if matcher and not keying.key:

@@ -127,6 +127,11 @@ def _default_name(agent: str, reader: Rows, first: Row) -> str:
     return f"{name}-{hashlib.sha256(codec.dumps(first.data)).hexdigest()[:8]}"
 
 
+def _draft(name: str) -> str:
+    """A batch's name while it is being loaded."""
+    return f"~{name}"
+
+
 class _Submission:
     """One command's rows on their way into the ledger. `old` is the batch that has its name now."""
 
@@ -148,7 +153,10 @@ class _Submission:
         self._receiver, self._rehearsal, self._trial = receiver, rehearsal, trial
         self._erased: list[int] = []
         self._acting = [] if trial else acting_tools(agent)
-        self._old = old = database.read(batches.named, name)
+        with database.reading() as tx:
+            self._old = old = batches.named(tx, name)
+            self._abandoned = batches.named(tx, _draft(name))
+            salt, used_keys = effects.salt(tx), keys.used(tx, agent.name)
         self._terms = Terms(
             name,
             old.options.afresh_since if old else 0,
@@ -159,8 +167,7 @@ class _Submission:
         self._frozen = self._unchanged(old) if old and not self._terms.new else None
         given = key_columns(options.get("key")) or agent.key
         key = given or (old.options.key if old else []) or reader.key or []
-        with database.reading() as tx:
-            salt, space = effects.salt(tx), space_of(key, keys.used(tx, agent.name), first.data)
+        space = space_of(key, used_keys, first.data)
         self.keying = Keying(salt, agent.name, key, space, name, Sight(agent))
 
     def store(self, spool: Spool, budget: int | None, confirm: Confirm) -> Submitted:
@@ -173,7 +180,8 @@ class _Submission:
             try:
                 matcher = self._load(batch, spool) if spool.count > batch.total else None
                 notes = self._announce(batch, spool.count, matcher, budget, confirm)
-                control.settle(database, batch.id)
+                if continued:
+                    control.settle(database, batch.id)
                 if matcher or batch.options.counts:
                     # What a killed command left running can then be taken over.
                     database.write(leases.expire_dead, database)
@@ -223,12 +231,12 @@ class _Submission:
         return old
 
     def _begin(self, confirm: Confirm) -> StoredBatch:
-        database, agent, draft = self._database, self._agent, f"~{self._name}"
+        database, agent, draft = self._database, self._agent, _draft(self._name)
         if self._trial and self._old and (had := database.read(tallies.side_effects, self._old.id)):
             text = f"{self._name} has made {had:,} calls with side effects, and would repeat them."
             confirm(Confirmation(text, risky=True))
-        if abandoned := database.read(batches.named, draft):
-            deletion.discard(database, abandoned.id)
+        if self._abandoned:
+            deletion.discard(database, self._abandoned.id)
         return database.write(
             batches.create, draft, self._definition, agent.first_step, self.keying.origin
         )
