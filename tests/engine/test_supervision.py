@@ -36,7 +36,7 @@ def test_a_batch_that_cannot_be_loaded_pauses_with_the_cause(stage, monkeypatch)
 
 def test_housekeeping_that_keeps_failing_ends_the_run_with_the_cause(stage, monkeypatch):
     stage.simulate("Done.")
-    monkeypatch.setattr(housekeeping, "admit", broken)
+    monkeypatch.setattr(housekeeping.Admission, "admit", broken)
     monkeypatch.setattr(housekeeping, "_MOST_FAILED_ROUNDS", 2)
     with pytest.raises(RuntimeError, match="broken on purpose"):
         turnmill.run(Agent("a"), ["one"])

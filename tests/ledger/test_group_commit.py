@@ -7,7 +7,7 @@ from msgspec import structs
 from sqlalchemy.exc import IntegrityError
 
 from tests.ledger.seeds import new_batch, new_lease
-from turnmill.ledger import batches, holds, leases, schedule
+from turnmill.ledger import allowances, batches, holds, leases, quotas, schedule
 from turnmill.ledger.database import Database
 from turnmill.ledger.session import Session
 from turnmill.ledger.tallies import totals
@@ -99,4 +99,24 @@ def test_a_transaction_that_meets_a_deadlock_is_made_again(postgres_url):
         locked = list(pool.map(lambda order: database.write(lock_both, order), [pair, pair[::-1]]))
     database.close()
     assert locked == pair[::-1]
-    assert len(tries) == 3
+    # The loser may be back for its first lock before the winner has taken it, and lose again.
+    assert len(tries) >= 3
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+async def test_a_worker_goes_on_committing_while_another_holds_the_shared_rows(session):
+    batch, step_ids = start(session, 1)
+    (step,) = await claim(session, step_ids)
+    session.database.write(quotas.lock, "model")
+    with session.database.writing() as another:
+        batches.get(another, batch, lock=True)
+        quotas.lock(another, "model")
+        waiting = asyncio.gather(
+            session.write(quotas.lock, "model"),
+            session.write(schedule.admit, session.lease, {batch: 5}, 5),
+            session.write(allowances.draw, session.lease, batch, 0, 0, [7]),
+        )
+        assert await asyncio.wait_for(session.commit(Commit(step, End(b"1"))), 5)
+        assert not waiting.done()
+    state, rings, draw = await waiting
+    assert (state, rings, draw.allowance) == (b"", [], 14)

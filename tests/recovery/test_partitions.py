@@ -22,7 +22,8 @@ from turnmill.workers.heartbeat import Heartbeat
 
 
 @pytest.fixture
-def impatient(stage, monkeypatch):
+def impatient(stage, monkeypatch, postgres_url):
+    Database(postgres_url).close()  # Making its tables may take longer than so short a lease.
     stage.shorten_lease(1)
     monkeypatch.setattr(timing, "_LEAST_SILENCE", 0.2)
 

@@ -16,6 +16,7 @@ from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
 from turnmill.ledger import batches, caps, leases, schedule
 from turnmill.ledger.batches import StoredBatch
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import tallies
 from turnmill.ledger.tallies import WAVE_PREFIX, Funds
 from turnmill.ledger.transaction import Transaction
@@ -24,8 +25,10 @@ from turnmill.money import dollars
 # The part of the money left that workers may hold at once, which is all that a crash can lose.
 EXPOSURE = 0.33
 
-_SHARES = select(tallies.c.worker_id, tallies.c.cost + tallies.c.lost, tallies.c.allowance).where(
-    tallies.c.batch_id == bindparam("batch")
+_SHARES = Frequent(
+    select(tallies.c.worker_id, tallies.c.cost + tallies.c.lost, tallies.c.allowance).where(
+        tallies.c.batch_id == bindparam("batch")
+    )
 )
 _Shares = Sequence[tuple[str, int, int]]
 
@@ -73,11 +76,11 @@ def draw(
 ) -> Draw | None:
     """Set the allowance of a worker that has `used` and `reserved` so much, and has more `needs`.
 
-    None if its lease has ended.
+    None if its lease has ended, or the batch is gone.
     """
-    if leases.serial(tx, lease) is None:
+    if leases.serial(tx, lease) is None or not (locked := batches.lock_if_free(tx, [batch])):
         return None
-    shares, ceilings = _enter(tx, batches.get(tx, batch, lock=True))
+    shares, ceilings = _enter(tx, locked[0])
     booked, allowed = next(((s, a) for holder, s, a in shares if holder == lease), (0, 0))
     lone_need = used - booked + needs[0] if needs and not reserved else 0
     rooms = (booked + room(funds, max(0, allowed - booked), lone_need) for funds in ceilings)

@@ -1,19 +1,20 @@
 """Finding batches, and loading their rows."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct, structs
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from turnmill import codec
 from turnmill.agents.definition import Definition
 from turnmill.errors import TurnmillError
 from turnmill.ledger import ids, notices
 from turnmill.ledger.database import Database
+from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import batches, blobs, rows
-from turnmill.ledger.transaction import Now, Transaction, columns, decoded, within
+from turnmill.ledger.transaction import Locked, Now, Transaction, among, columns, decoded, within
 from turnmill.ledger.work import Kind
 from turnmill.ledger.workspaces import Blob
 from turnmill.redaction import redact
@@ -139,6 +140,9 @@ _NAMED = BATCHES.where(batches.c.name == bindparam("name"))
 _NAME = select(batches.c.name).where(VISIBLE, _IS_IT)
 _GET = BATCHES.where(_IS_IT)
 _LOCK = _GET.with_for_update()
+_THESE = among(batches.c.id, "ids")
+_LOCK_THE_FREE = Frequent(BATCHES.where(_THESE).with_for_update(skip_locked=True))
+_COUNT = Frequent(select(func.count()).where(_THESE))
 _DEFINITION = select(decoded(batches.c.definition, Definition)).where(_IS_IT)
 _AMEND = update(batches).where(_IS_IT)
 _CREATE = insert(batches).values(created_at=Now()).returning(*_COLUMNS)
@@ -177,6 +181,14 @@ def get(tx: Transaction, id: int, *, lock: bool = False, deleted: bool = False) 
     if not found or (found[0].state == "deleting" and not deleted):
         raise TurnmillError(_DELETED)
     return found[0]
+
+
+def lock_if_free(tx: Transaction, batch_ids: Collection[int]) -> list[StoredBatch]:
+    """Those of them that have not been deleted, oldest first. Raises Locked."""
+    found = tx.load(StoredBatch, _LOCK_THE_FREE, ids=batch_ids)
+    if len(found) < len(batch_ids) and len(found) < tx.scalar(_COUNT, ids=batch_ids):
+        raise Locked
+    return sorted((each for each in found if each.state != "deleting"), key=lambda each: each.id)
 
 
 def definition(tx: Transaction, id: int) -> Definition:

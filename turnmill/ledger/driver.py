@@ -48,15 +48,29 @@ class Driver:
         cursor, queued, self._queued = self.cursor, self._queued, []
         try:
             if queued:
-                with cursor.connection.pipeline():
-                    for statement in (*queued, (sql, values)):
-                        cursor.execute(*statement)
+                self._pipeline([*queued, (sql, values)])
             else:
                 (cursor.executemany if many else cursor.execute)(sql, values)
             rows: Rows = cursor.fetchall() if fetch else ()
         except self.dialect.loaded_dbapi.Error as error:
             raise self._failure(sql, error) from error
         return rows
+
+    def _pipeline(self, statements: list[tuple[str, Any]]) -> None:
+        first: Exception | None = None
+        failure = self.dialect.loaded_dbapi.Error
+        try:
+            with self.cursor.connection.pipeline():
+                try:
+                    for statement in statements:
+                        self.cursor.execute(*statement)
+                except failure as error:
+                    # If it left the block, psycopg would log the errors that follow from it.
+                    first = error
+        except failure as error:
+            first = first or error
+        if first:
+            raise first
 
     def _failure(self, sql: str, error: Exception) -> BaseException:
         connection, dialect = self._connection, self.dialect

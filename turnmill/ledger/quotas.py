@@ -5,11 +5,10 @@ from sqlalchemy import bindparam, select
 
 from turnmill.ledger.driver import Frequent
 from turnmill.ledger.tables import quotas
-from turnmill.ledger.transaction import Now, Transaction
+from turnmill.ledger.transaction import Locked, Now, Transaction
 
-_LOCK = Frequent(
-    select(quotas.c.state, Now()).where(quotas.c.name == bindparam("name")).with_for_update()
-)
+_STATE = select(quotas.c.state, Now()).where(quotas.c.name == bindparam("name"))
+_LOOK, _LOCK = Frequent(_STATE), Frequent(_STATE.with_for_update(skip_locked=True))
 
 
 class _Quota(Struct):
@@ -18,13 +17,15 @@ class _Quota(Struct):
 
 
 def lock(tx: Transaction, name: str) -> bytes:
-    """The state, which is empty at first."""
+    """The state, which is empty at first. Raises Locked."""
     if tx.on_postgres:
         # No other worker should wait for a disk. A crash can lose a moment's readings, no more.
         tx.driver.send("SET LOCAL synchronous_commit = off", ())
     if not (found := tx.all(_LOCK, name=name)):
-        tx.write("ensure", quotas, [_Quota(name, b"")])
-        found = tx.all(_LOCK, name=name)
+        if not tx.all(_LOOK, name=name):
+            tx.write("ensure", quotas, [_Quota(name, b"")])
+        if not (found := tx.all(_LOCK, name=name)):
+            raise Locked
     state, tx.now = found[0]
     return bytes(state)
 

@@ -37,11 +37,6 @@ _WITH_TOTALS = (
 )
 _ACTIVE = Frequent(_WITH_TOTALS.where(*_OF_AGENTS))
 _CHOSEN = Frequent(_WITH_TOTALS.where(among(batch_table.c.id, "ids")))
-_LOCK = Frequent(
-    batches.BATCHES.where(among(batch_table.c.id, "ids"))
-    .order_by(batch_table.c.id)
-    .with_for_update()
-)
 # A row with a home is answered by another batch's run.
 _NEXT = Frequent(
     select(row_table.c.key)
@@ -193,7 +188,7 @@ def start_rows(tx: Transaction, worker: str, batch: StoredBatch, rows: Iterable[
 
 
 def _lock_active(tx: Transaction, batch_ids: Collection[int]) -> list[tuple[StoredBatch, Tally]]:
-    locked = tx.load(StoredBatch, _LOCK, ids=batch_ids)
+    locked = batches.lock_if_free(tx, batch_ids)
     sums = totals(tx, batch_ids)
     return [(batch, sums[batch.id]) for batch in locked if batch.state == "active"]
 

@@ -1,6 +1,7 @@
 """A worker's line to the ledger: group commit, on one thread, through any outage."""
 
 import asyncio
+import random
 import time
 from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
@@ -16,7 +17,7 @@ from turnmill.ledger import leases
 from turnmill.ledger.claims import Operation, Outcome, perform
 from turnmill.ledger.database import Database
 from turnmill.ledger.timing import lease_seconds
-from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.transaction import Locked, Transaction
 from turnmill.ledger.work import Commit, Ring, Take, Work
 from turnmill.redaction import redacted_logger
 
@@ -33,6 +34,7 @@ _STANDSTILL = 0.7  # of a lease
 # the slower that is, the less its run loses by waiting for a larger group.
 _SPACING_PER_TASK, _BUSY_SPACING = 0.0002, 0.025
 _SHARE_PER_TASK, _LARGEST_SHARE, _WIDEST_SPACING = 0.001, 0.02, 0.1
+_WAITS_FOR_A_LOCK = 0.02, 0.3
 # Turns of the event loop in which a commit leads to the next steps, and those hand in their claims.
 _TURNS_TO_RELAY = 3
 
@@ -89,7 +91,12 @@ class Session:
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Make a change in a transaction of its own. It may be made twice if a reply is lost."""
-        return await self._persist(lambda: self.database.write(change, *args, **kwargs))
+        wait, longest = _WAITS_FOR_A_LOCK
+        while True:
+            with suppress(Locked):
+                return await self._persist(lambda: self.database.write(change, *args, **kwargs))
+            await asyncio.sleep(random.uniform(0, wait))
+            wait = min(2 * wait, longest)
 
     async def flush(self) -> None:
         """Wait for every commit that has been handed in, by looking at nothing behind them."""

@@ -43,6 +43,13 @@ Verb = Literal["insert", "update", "replace", "add", "ensure"]
 _POSTGRES = postgresql.dialect()  # type: ignore[no-untyped-call]
 
 
+class Locked(Exception):
+    """Another transaction holds a row that the whole fleet shares, so try again in a moment.
+
+    To wait for it would hold up all of this worker's commits, which use the same connection.
+    """
+
+
 class _JsonList(TypeDecorator[Iterable[Any]]):
     impl = Text
     cache_ok = True

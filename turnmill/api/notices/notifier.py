@@ -24,7 +24,7 @@ from turnmill.ledger import notices, schedule
 from turnmill.ledger.database import Database
 from turnmill.ledger.notices import Subscription
 from turnmill.ledger.timing import redelivery_seconds
-from turnmill.ledger.transaction import Transaction
+from turnmill.ledger.transaction import Locked, Transaction
 from turnmill.ledger.work import HOLDS
 from turnmill.redaction import redacted_logger
 
@@ -181,7 +181,10 @@ class Notifier:
             database.write(notices.tell, seen, told, watched, event)
         if status.state == "finished" and progress.batch.state == "active":
             # Only then can it go unwatched: whatever opens a closed batch has it watched again.
-            database.write(schedule.close_done, [seen.batch_id])
+            try:
+                database.write(schedule.close_done, [seen.batch_id])
+            except Locked:
+                return True
         return not status.settled
 
     def _send(self, subscription: Subscription, early: bool = False) -> None:

@@ -65,16 +65,19 @@ class Admission:
         for served in fresh:
             self._note(served)
         read = {served.batch.id for served in fresh}
-        windows, growing, in_doubt = self._windows(read), {}, []
+        windows, growing, in_doubt, wanted = self._windows(read), {}, [], 1
         for id, (share, ahead) in windows.items():
             served = self._unstarted[id].served
             room = share + ahead - served.tally.running
             if not (room > 0 or id in read) or id in tasks.stopping or not roster.serves(served):
                 continue
             served.standby.most = int(ahead * self._membership.part_of(served.batch))
-            # While enough rows stand by, more are admitted only when that is worth a write.
-            if room > (0 if served.standby.is_low else ahead // 2):
+            # While enough rows stand by, more are not worth a write.
+            if room > 0 and (served.standby.is_low or room > ahead):
                 growing[id] = share + ahead
+                # Beyond the fleet's slots, it admits only what it will keep.
+                own = served.standby.most - len(served.standby.rows) + self._vacancies(served)
+                wanted = max(wanted, max(0, room - ahead) + own)
             if self._runtime.budgets.left(served) is not None and not tasks.any_of(id):
                 in_doubt.append(served)
         for served, has_room in await session.read(_stalled, in_doubt) if in_doubt else ():
@@ -84,14 +87,15 @@ class Admission:
                 growing.pop(served.batch.id, None)
         roster.stir(*growing)
         order = sorted(growing)
+        most = min(wanted, tasks.concurrency + tasks.concurrency // _SLOTS_PER_STANDBY)
         for start in range(0, len(order), _MOST_IN_ONE_WRITE):
-            await self._admit({id: growing[id] for id in order[start : start + _MOST_IN_ONE_WRITE]})
+            some = order[start : start + _MOST_IN_ONE_WRITE]
+            await self._admit({id: growing[id] for id in some}, most)
         for served in filter(None, map(roster.get, sorted({*read, *growing}))):
-            self._start_rows(served, sum(windows.get(served.batch.id, ())))
+            self._start_rows(served, *windows.get(served.batch.id, (0, 0)))
 
-    async def _admit(self, windows: dict[int, int]) -> None:
+    async def _admit(self, windows: dict[int, int], most: int) -> None:
         runtime = self._runtime
-        most = runtime.tasks.concurrency + runtime.tasks.concurrency // _SLOTS_PER_STANDBY
         for ring, history in await runtime.session.write(
             _admit, runtime.session.lease, windows, most
         ):
@@ -99,18 +103,23 @@ class Admission:
                 served.standby.add(ring, history)
                 served.tally.started += served.tally.running < windows[ring.batch_id]
 
-    def _start_rows(self, served: ServedBatch, window: int) -> None:
-        """Leave standing by only the rows that are beyond the slots. No `window` is no standby."""
+    def _start_rows(self, served: ServedBatch, share: int, ahead: int) -> None:
+        """Leave standing by only the rows that are beyond the slots."""
         standby, running = served.standby, served.tally.running
         part = self._membership.part_of(served.batch)
         served.runs_here = math.inf if part == 1 else _UNEVEN * part * max(1, running)
-        if not window:
-            standby.most = 0
-        standby.replaces = running <= window
-        beyond = max(0, running - window + standby.most) if standby.most else 0
-        if beyond >= len(standby.rows) and not self._runtime.tasks.any_of(served.batch.id):
-            beyond = 0  # The rows ahead of them may all be waiting for money that never comes.
-        self._runtime.relay.start_rows(served, len(standby.rows) - beyond)
+        standby.most = standby.most if ahead else 0
+        standby.replaces = running <= share + ahead
+        staying = len(standby.rows) if standby.most else 0
+        if standby.replaces:
+            staying = min(staying - self._vacancies(served), running - share, standby.most)
+        if staying >= len(standby.rows) and not self._runtime.tasks.any_of(served.batch.id):
+            staying = 0  # The rows ahead of them may all be waiting for money that never comes.
+        self._runtime.relay.start_rows(served, len(standby.rows) - max(0, staying))
+
+    def _vacancies(self, served: ServedBatch) -> int:
+        """In a fleet the totals hide these, since they count the rows that stand by elsewhere."""
+        return self._runtime.tasks.vacancies if self._membership.part_of(served.batch) < 1 else 0
 
     def _note(self, served: ServedBatch) -> None:
         batch, left = served.batch, self._runtime.budgets.left(served)
