@@ -99,6 +99,10 @@ class Judge:
         lost, slack = sum(s.possibly_lost_usd for s in final), _DOLLARS_OF_SLACK * len(final)
         if not cost - slack <= bill <= cost + lost + slack:
             self.offences["bills that the books do not cover"].append((bill, cost, lost))
+        # Of the answers to one question, all but one must have been booked at their worst case.
+        prices = ([c.longest_costs for c in calls if c.reply] for calls in self._asked.values())
+        if (repeats := sum(sum(sorted(each)[:-1]) for each in prices)) > lost + slack:
+            self.offences["repeated calls not booked as possibly lost"].append((repeats, lost))
 
     def _is_genuine(self, edition, answer):
         if edition.startswith("plain"):

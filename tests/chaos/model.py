@@ -14,11 +14,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from turnmill.simulator import Fault, call
+from turnmill.simulator.billing import Usage, cost
 
 # A repeated call is slow, so that a frozen worker can wake while its successor is still at work.
 _REPEAT_TAKES = 3.0
 _MOST_ERRORS_A_CALL = 5
-_ERRORS = (Fault.overloaded(), Fault.server_error(), Fault.throttled(), Fault.dropped())
+# A 429 would be taken for a limit, and leave few calls in flight for later faults to upset.
+_ERRORS = (Fault.overloaded(), Fault.server_error(), Fault.dropped())
 TOOLS = {
     "plain": ("look_up", "notify", "refund"),
     "clerk": ("look_up", "notify"),
@@ -28,12 +30,16 @@ TOOLS = {
 
 @dataclass(slots=True)
 class ModelCall:
-    """`reply` is None if the provider failed. It was `given` tool results, or others' answers."""
+    """`reply` is None if the provider failed. It was `given` tool results, or others' answers.
+
+    Its worst case is no less than `longest_costs`, the price of the longest reply that it allowed.
+    """
 
     at: float
     worker: int
     reply: str | None
     given: tuple[str, ...]
+    longest_costs: float
 
 
 def row_of(edition):
@@ -60,7 +66,8 @@ class Model:
         conversation = f"{edition}/{member}"
         earlier = self.calls[conversation, turn]
         answered = [each for each in earlier if each.reply]
-        earlier.append(made := ModelCall(time.time(), worker, None, given))
+        longest = cost(request.model, Usage(output_tokens=request.body["max_tokens"]), False)
+        earlier.append(made := ModelCall(time.time(), worker, None, given, longest))
         if turn:
             began = self.calls[conversation, 0][0].at
             self.claimed_since[worker] = max(self.claimed_since[worker], began)
