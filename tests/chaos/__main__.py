@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -30,11 +30,14 @@ def main():
     options, began = parse(), time.monotonic()
     with ProcessPoolExecutor(len(options.seed), multiprocessing.get_context("fork")) as processes:
         reports = list(processes.map(partial(run, options), options.seed))
-    faults = sum(report.figures["Faults"].total() for report in reports)
+    figures = defaultdict(Counter)
+    for heading, counts in (pair for report in reports for pair in report.figures.items()):
+        figures[heading] += counts
+    faults = figures["Faults"].total()
     print(f"\n{faults:,} faults, seeds {options.seed}, {time.monotonic() - began:.0f} s")
-    for heading in reports[0].figures:
-        counts = sum((report.figures[heading] for report in reports), Counter()).most_common()
-        print(f"{heading}: {', '.join(f'{round(n, 2):,} {name}' for name, n in counts) or 'none'}")
+    for heading, counts in figures.items():
+        listed = ", ".join(f"{round(n, 2):,} {name}" for name, n in counts.most_common())
+        print(f"{heading}: {listed or 'none'}")
     for report in reports:
         for offence, found in report.offences.items():
             print(f"FAILED at seed {report.seed}, {offence}: {len(found):,}, such as {found[:5]}")

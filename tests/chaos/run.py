@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -41,10 +42,13 @@ def run(options, seed):
     folder = Path(tempfile.mkdtemp(prefix="turnmill-chaos-"))
     os.chdir(folder)
     os.environ["TURNMILL_LEASE_SECONDS"] = str(options.lease)
-    with ExitStack() as stack:
-        chaos = Chaos(options, seed, stack)
-        stuck = chaos.upset() or chaos.finish()
-        figures, offences = chaos.judge(stuck)
+    try:
+        with ExitStack() as stack:
+            chaos = Chaos(options, seed, stack)
+            figures, offences = chaos.judge(stuck=chaos.upset() or chaos.finish())
+    except Exception as error:  # The other seeds' verdicts are still wanted.
+        traceback.print_exc()
+        figures, offences = {}, {"errors": [repr(error)]}
     if not offences:
         shutil.rmtree(folder)
     return Report(seed, figures, offences, folder)
@@ -119,6 +123,7 @@ class Chaos:
         judge.check_calls()
         judge.check_holds(office.held.values())
         judge.check_money(bill, final, office.statuses)
+        # It is kept with the logs of a run that fails.
         evidence = self._model.calls, self._stops, office.held, nights, final
         Path("evidence.pickle").write_bytes(pickle.dumps(evidence))
         answered = [sum(bool(c.reply) for c in calls) for calls in self._model.calls.values()]
