@@ -56,6 +56,15 @@ def test_two_long_replies_early_in_a_batch_do_not_send_the_rest_in_full():
     assert lengths.limit(0, wanted=1500) < 1500
 
 
+def test_a_second_kind_of_reply_is_not_put_down_to_chance():
+    lengths = ReplyLengths()
+    for number in range(1500):
+        tokens = 50 if number % 50 else 1500 + number
+        lengths.add(number % 3 * 2, tokens, 20)
+    for turn in 0, 2, 4:
+        assert not 500 < lengths.limit(turn, wanted=2600) < 2800
+
+
 def test_cut_replies_raise_the_limit_at_once_but_are_not_awaited_for_ever():
     """In a fleet, they may come back to another worker."""
     lengths = heard("even", 500)

@@ -18,8 +18,12 @@ _USUAL_WASTE, _MOST_WASTE = 0.015, 0.019
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.006, 0.024
 # One turn may waste this much of its own cost. Below the second, it has no need to heed the others.
 _TURN_TOLERANCE, _NEGLIGIBLE = 0.048, 0.002
+# A cut costs little if it is below this many times a call's mean cost.
+_CHEAP = 3
 # However cheap a cut is, it takes a second request, or a second wave.
 _MOST_CUT = 0.03
+# So many replies may be far longer than the others suggest, and mean nothing.
+_FLUKES = 3
 # Older replies count half each time there are this many, since rows may be sorted by kind.
 _REMEMBERED = 8000
 # A cut reply may come back to another worker, so it is awaited for about this many others.
@@ -51,7 +55,7 @@ class _Sample:
         for name in ("replies", "tokens", "overhead", "logs", "squared_logs"):
             setattr(self, name, getattr(self, name) / 2)
 
-    def limits(self, tolerance: float, unknown: float) -> Iterator[int]:
+    def limits(self, tolerance: float, unknown: float, hopeful: bool = True) -> Iterator[int]:
         """Those that would waste at most this part of the bill, given `unknown` longer replies."""
         mean = self.logs / self.replies
         # While there are few replies, they are taken to vary widely.
@@ -59,14 +63,15 @@ class _Sample:
         fit, longer = NormalDist(mean, math.sqrt(scatter / self.replies)), self.replies + unknown
         for limit, count in zip(LADDER, self.counts, strict=False):
             longer = max(0, longer - count)
-            # The fit holds as far as chance explains the count. Two or three long replies say
-            # little, and going by them would send the rest in full.
-            chance = math.sqrt(longer)
+            fitted, chance = self.replies * (1 - fit.cdf(math.log(limit))), math.sqrt(longer)
+            # A few long replies say little, and going by them would send the rest in full. So the
+            # `hopeful` put them down to chance, unless they show another kind of tail than the fit.
+            hopeful = hopeful and longer <= 2 * fitted + _FLUKES
+            least = longer - chance - 1 if hopeful else longer
             # Past the longest reply, the fit overstates the tail for replies of two kinds. So it is
             # held to one that thins with the square of the length.
-            unseen = min(1, (self.longest / limit) ** 2)
-            fitted = self.replies * (1 - fit.cdf(math.log(limit)))
-            cuts = min(max(fitted, longer - chance - 1), longer + chance + unseen)
+            most = longer + chance + min(1, (self.longest / limit) ** 2)
+            cuts = min(max(least, fitted), most)
             waste = cuts * (limit + self.overhead / self.replies)
             if cuts < _MOST_CUT * self.replies and waste <= tolerance * self.cost:
                 yield limit
@@ -129,7 +134,10 @@ class ReplyLengths:
 
     def _safe_for(self, turn: _Sample, common: set[int]) -> list[int]:
         agreed = common.intersection(turn.limits(_TURN_TOLERANCE, 0))
-        return sorted(agreed.union(turn.limits(_NEGLIGIBLE, self._unknown)))
+        # Its own replies are fewer, so they are trusted only where a mistake is cheap.
+        own = turn.limits(_NEGLIGIBLE, self._unknown, hopeful=False)
+        cheap = (limit for limit in own if limit < _CHEAP * self._all.cost / self._all.replies)
+        return sorted(agreed.union(cheap))
 
     def _tolerance(self) -> float:
         """The part of their cost that the replies to come may waste."""
