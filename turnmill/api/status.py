@@ -30,7 +30,7 @@ _HELD_BACK = {
     "tokens": "Throttled by the limit on tokens a minute to {}.",
     "throttled": "Throttled: the provider of {} has asked for a wait.",
     "congestion": "Throttled: {} is refusing calls, so fewer are sent at once.",
-    "pace": "Throttled: {} states no limits, so its pace is found by trial.",
+    "pace": "Throttled: {} has a limit that it does not state, so its pace is found by trial.",
     "outage": "{} is not answering. It is tried every few seconds, and no row fails for that.",
     "cache": "One call is warming the prompt cache of {} for the others.",
 }
@@ -180,7 +180,7 @@ class Progress:
             name=batch.name,
             agent=batch.agent,
             state=self.state,
-            reasons=list(self._reasons()),
+            reasons=list(dict.fromkeys(self._reasons())),
             paused_by=batch.pause.cause if batch.pause and self.state != "finished" else None,
             total=batch.total,
             rows={
