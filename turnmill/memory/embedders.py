@@ -80,7 +80,7 @@ def _capped(database: Database, model: Model, texts: list[str]) -> Iterator[list
         if database.read(caps.covering, caps.EVERY_AGENT):
             raise DefinitionError(
                 f"The price of {model.name} is not known, so the monthly cap cannot hold. State it "
-                "with --price, or with Model(..., price=Price(input=..., output=0))."
+                "with Model(..., price=Price(input=..., output=0)), or the command's price option."
             )
         yield made
         return
