@@ -154,8 +154,19 @@ class Judge:
             return held.earlier.outcome == "doubt" or held.earlier.arguments != held.arguments
         if (held.tool, held.reason) != ("refund", "crash"):
             return False
-        if ran := [call for call in self._ran["refund", row] if call.at < held.since]:
-            return self._was_cut_off(ran[0], before=held.since)
+        ran = next((call for call in self._ran["refund", row] if call.at < held.since), None)
+        if ran and self._was_cut_off(ran, before=held.since):
+            return True
+        if ran:
+            # A later edition's call was claimed, and cut off before the record had answered it.
+            later = (
+                call
+                for (tool, conversation), calls in self._ran.items()
+                if tool == "look_up" and row_of(conversation) == row
+                for call in calls
+                if self._asked[conversation, 0][0].at > ran.at
+            )
+            return any(c.at < held.since and self._was_cut_off(c, held.since) for c in later)
         # It was claimed, and its process stopped before it had done anything.
         return any(s.began < held.since < s.ended + 3 * _UNDER_WAY for s in self._stops)
 
