@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 import pytest
+from msgspec import structs
 
 import turnmill
 from tests.monitoring.receiver import SECRET, Receiver
@@ -309,3 +310,20 @@ def test_the_url_is_looked_up_once_and_so_in_no_transaction(stage, receiver, mon
     os.environ["TURNMILL_NOTIFY_ALLOW_PRIVATE"] = "127.0.0.1"
     turnmill.run(shop.agent, ["a"], notify=UntrustedUrl(receiver.url))
     assert looked_up == ["127.0.0.1"]
+
+
+def test_a_look_that_a_change_has_overtaken_is_taken_again(stage, receiver, monkeypatch):
+    stage.simulate("Done.")
+    tell, overtaken = notices.tell, []
+
+    def late_at_first(tx, seen, told, watched, event):
+        if event and not overtaken:
+            overtaken.append(event)
+            seen = structs.replace(seen, edition=seen.edition - 1)
+        return tell(tx, seen, told, watched, event)
+
+    monkeypatch.setattr(notices, "tell", late_at_first)
+    batch = turnmill.submit(shop.agent, ["one"], notify=receiver.url)
+    until(lambda: receiver.of("batch.ended"), timeout=20)
+    batch.stop()
+    assert (len(overtaken), receiver.types) == (1, ["batch.ended"])

@@ -145,13 +145,14 @@ def tell(
     told: Told,
     watched: bool,
     event: tuple[NoticeType, Json] | None,
-) -> None:
-    """Record what a look at the batch found, unless another look or a change came first."""
+) -> bool:
+    """Record what a look at the batch found. False if another look or a change came first."""
     c = subscriptions.c
     unchanged = update(subscriptions).where(c.batch_id == seen.batch_id, c.edition == seen.edition)
     change = unchanged.values(told=codec.dumps(told), watched=watched, edition=c.edition + 1)
-    if tx.execute(change).rowcount and event:
+    if (recorded := bool(tx.execute(change).rowcount)) and event:
         tx.write("insert", notices, [_notice(tx, seen.batch_id, *event)])
+    return recorded
 
 
 def due(tx: Transaction, batch: int, most: int, *, early: bool = False) -> list[Notice]:

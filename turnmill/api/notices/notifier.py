@@ -177,8 +177,9 @@ class Notifier:
         held = max((group.latest for group in progress.steps if group.reason in HOLDS), default=0)
         told, event = events.news(status, seen.told, held, now)
         watched = progress.batch.state == "active" or not status.settled
-        if event or told != seen.told or not watched:
-            database.write(notices.tell, seen, told, watched, event)
+        has_news = event or told != seen.told or not watched
+        if has_news and not database.write(notices.tell, seen, told, watched, event):
+            return True
         if status.state == "finished" and progress.batch.state == "active":
             # Only then can it go unwatched: whatever opens a closed batch has it watched again.
             try:
