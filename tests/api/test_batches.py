@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, field_validator
 import turnmill
 from tests.servers import until
 from turnmill import Agent, TurnmillError, tool
+from turnmill.ledger import schedule
 from turnmill.simulator import Fault, Hold, Turn, call
 
 
@@ -138,6 +139,28 @@ def test_a_decision_sets_the_work_going_with_nobody_waiting(model):
         until(lambda ended=ended: batch.status().ended_rows == ended)
     batch.stop()
     assert outputs(batch)[:2] == ["Paid.", "By hand."] and "Too dear." in outputs(batch)[2]
+
+
+def test_a_decision_made_as_the_worker_looks_whether_to_leave_is_not_missed(model, monkeypatch):
+    @tool(approval=True)
+    def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    surely_running, handles = schedule.surely_running, []
+
+    def overtaken(tx, batch_ids):
+        found = surely_running(tx, batch_ids)
+        if not found and until(lambda: handles) and (held := handles[0].approvals()):
+            handles[0].approve(held[0].id)
+        return found
+
+    monkeypatch.setattr(schedule, "surely_running", overtaken)
+    model.script = lambda c: c.results[0].text if c.turn else call("pay")
+    handles.append(batch := turnmill.submit(Agent("payer", tools=[pay]), ["a"]))
+    until(lambda: batch.status().ended_rows == 1, timeout=20)
+    batch.stop()
+    assert outputs(batch) == ["Paid."]
 
 
 def test_batches_run_at_once_from_threads(ledger, agent, model):

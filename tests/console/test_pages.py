@@ -311,6 +311,7 @@ def test_two_days_files_are_uploaded_run_compared_and_looked_up(stage, provider,
         expect(page.locator("#kept")).to_contain_text("1 row kept")
         follow(page, "Review")
         expect(page.locator(".held.risky .earlier")).to_contain_text("Refunded A")
+        page.wait_for_load_state()  # Keys do nothing until the script is there.
         for key in ["j", "a", "r"]:
             page.keyboard.press(key)
         expect(page.locator(".fate")).to_have_text("rejected by Ada")

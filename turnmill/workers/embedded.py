@@ -263,15 +263,14 @@ class _SharedWorker:
                 all_at = began + took + min(_LONGEST_REST, max(_LOOK_EVERY, 10 * took))
 
     async def _look_at(self, batch_ids: Set[int]) -> None:
-        idle = batch_ids - self._worker.tasks.busy_batches()
+        session, idle = self._worker.session, batch_ids - self._worker.tasks.busy_batches()
         found = (self.batches.get(id) for id in idle if self._offer.includes(id))
         if asked := {each.batch: each for each in found if each and not each.over.is_set()}:
-            for assignment in await self._worker.session.read(self._settled, asked):
-                assignment.over.set()
-
-    def _settled(self, tx: Transaction, asked: dict[int, Assignment]) -> list[Assignment]:
-        ask = schedule.surely_running if self.terms.admits else schedule.moving
-        return [asked[id] for id in asked.keys() - ask(tx, asked) if asked[id].is_settled(tx)]
+            moving = schedule.surely_running if self.terms.admits else schedule.moving
+            for id in asked.keys() - await session.read(moving, asked):
+                # In a transaction of its own, which sees all that was decided before it is asked.
+                if await session.read(asked[id].is_settled):
+                    asked[id].over.set()
 
     def _retire(self) -> None:
         with suppress(ValueError):
