@@ -19,7 +19,8 @@ FILE = __file__
 def started(name=None):
     """The calls that have started, to one tool or to any."""
     log = Path("calls.log")
-    calls = map(json.loads, log.read_bytes().splitlines() if log.exists() else [])
+    # The last line may be only partly written.
+    calls = map(json.loads, log.read_bytes().split(b"\n")[:-1] if log.exists() else [])
     return [each for each in calls if name in (None, each["tool"])]
 
 
